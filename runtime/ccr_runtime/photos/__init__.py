@@ -1,0 +1,1 @@
+"""Real photos: reading and writing files, finding and aligning faces, pasting edits back."""
