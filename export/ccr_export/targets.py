@@ -1,0 +1,61 @@
+"""A bundle's ONNX -> what each target runs. Nothing here needs torch, so it also works on the target machine."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ccr_export.builds import Builds, Report
+from ccr_export.cpu_targets import build_cpu_targets
+from ccr_export.writer import BundleWriter, editing
+from ccr_runtime.backends import create_backend, variants
+from ccr_runtime.backends.base import Backend, Options
+from ccr_runtime.bundle import Bundle
+from ccr_runtime.errors import BackendError
+from ccr_runtime.probe import check_once
+
+
+@dataclass(frozen=True)
+class Targets:
+    names: tuple[str, ...] = ()  # none means ONNX and whatever this machine's GPU can run
+    architectures: tuple[int, ...] = ()  # 90 for sm_90; none means this machine's GPU
+    tune: bool = False
+    int8: bool = False
+    calibration: Path | None = None  # aligned faces; none means the embedded portrait
+
+
+def build_targets(writer: BundleWriter, bundle: Bundle, targets: Targets, report: Report) -> Bundle:
+    for file in bundle.manifest.source_files():
+        bundle.read(file)
+    builds = Builds(writer, bundle, report)
+    build_cpu_targets(builds, targets.int8, targets.calibration)
+    return builds.bundle
+
+
+def runnable_backends(bundle: Bundle, report: Report) -> Iterator[tuple[str, Backend]]:
+    """The backends that this machine can check the bundle on."""
+    built = {build.target for build in bundle.manifest.builds}
+    for label, (name, options) in reversed(variants(bundle).items()):
+        if name == "tensorrt" and name not in built:
+            continue  # loading it would build engines that nobody asked for
+        try:
+            backend = create_backend(name, bundle, Options(**options))
+        except BackendError as error:
+            if name in built:
+                report(f"{name} is built but not run here, and checks itself at its first load: {error}")
+        else:
+            yield label, backend
+
+
+def build_from_onnx(folder: Path, targets: Targets, report: Report) -> Bundle:
+    """Add targets to a bundle without its checkpoint. The stored probe stands in for the checkpoint."""
+    Bundle.open(folder)
+    with editing(folder) as writer:
+        bundle = build_targets(writer, Bundle.open(folder), targets, report)
+        for name, backend in runnable_backends(bundle, report):
+            report(f"checking on {name}")
+            try:
+                check_once(backend, bundle)
+            finally:
+                backend.close()
+        writer.commit(bundle.manifest)
+    return bundle
