@@ -1,0 +1,176 @@
+"""An upright picture in its own colour space and depth, and cheap access to parts of it."""
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from ccr_runtime.photos.colour import Colours, to_array, to_image
+from ccr_runtime.photos.formats import Format
+
+Box = tuple[int, int, int, int]
+"""Left, top, right and bottom, in pixels."""
+
+OVERVIEW_SIDE = 700
+_STRIP_PIXELS = 2**22
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a photo's file said besides its pixels, as far as it goes into the edited file."""
+
+    format: Format | None = None
+    bits: int = 8
+    lossless: bool = True
+    exif: Image.Exif = field(default_factory=Image.Exif)
+    dpi: tuple[float, float] | None = None
+    jpeg_tables: list[list[int]] | None = None
+    jpeg_subsampling: int = 0
+    png_colour_chunks: tuple[tuple[bytes, bytes], ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Photo:
+    pixels: Image.Image | np.ndarray
+    """8-bit pixels stay in Pillow, which spares two copies of the whole. Deeper ones are uint16 H,W,C."""
+    mode: str
+    """L, LA, RGB, RGBA or CMYK."""
+    colours: Colours
+    origin: Origin
+    name: str
+
+    @property
+    def size(self) -> tuple[int, int]:
+        if isinstance(self.pixels, np.ndarray):
+            return self.pixels.shape[1], self.pixels.shape[0]
+        return self.pixels.size
+
+    @property
+    def has_alpha(self) -> bool:
+        return self.mode.endswith("A")
+
+    def copy(self) -> "Photo":
+        return replace(self, pixels=self.pixels.copy())
+
+    def read(self, box: Box) -> np.ndarray:
+        """H,W,C at full depth, with alpha."""
+        if isinstance(self.pixels, np.ndarray):
+            return self.pixels[box[1] : box[3], box[0] : box[2]]
+        return to_array(self.pixels.crop(box))
+
+    def write(self, box: Box, pixels: np.ndarray) -> None:
+        if isinstance(self.pixels, np.ndarray):
+            self.pixels[box[1] : box[3], box[0] : box[2]] = pixels
+        else:
+            self.pixels.paste(to_image(pixels, self.mode), box)
+
+    def image(self) -> Image.Image:
+        """The whole picture at 8 bits. It may be the photo's own, so do not change it."""
+        if isinstance(self.pixels, np.ndarray):
+            return to_image(_to_bytes(self.pixels), self.mode)
+        return self.pixels
+
+    def srgb(self) -> np.ndarray:
+        """The whole picture as a viewer shows it on white: uint8 H,W,3."""
+        return self.colours.to_srgb(self.reduced(1))
+
+    def reduced(self, factor: int, box: Box | None = None) -> np.ndarray:
+        """uint8 H,W,C in the photo's own space, on white, with `factor` (a power of two) pixels to one."""
+        box = box or (0, 0, *self.size)
+        if factor < self._overview_factor:
+            return self._reduce(factor, box)
+        step = self._overview_factor
+        part = self._overview[box[1] // step : -(-box[3] // step), box[0] // step : -(-box[2] // step)]
+        while step < factor:
+            part, step = _halve(part), step * 2
+        return part
+
+    def view(self, to_photo: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+        """Resample as `reduced` does, through a 2,3 similarity from the view's pixels to the photo's."""
+        zoom = zoom_of(to_photo)
+        factor = 2 ** max(0, math.floor(math.log2(zoom)))
+        left, top, right, bottom = self.bounds(to_photo, size, margin=4 * factor)
+        left, top = left - left % factor, top - top % factor
+        part = self.reduced(factor, (left, top, right, bottom))
+        to_part = to_photo / factor
+        to_part[:, 2] += (0.5 - np.array([left, top])) / factor - 0.5
+        part = blur_for_zoom(part, zoom / factor)
+        return warp(part, to_part, size, cv2.INTER_CUBIC, cv2.BORDER_REFLECT)
+
+    def bounds(self, to_photo: np.ndarray, size: tuple[int, int], margin: float = 0) -> Box:
+        """The part of the photo, never empty, that a view touches."""
+        corners = np.array([[0, 0, 1], [size[0], 0, 1], [0, size[1], 1], [*size, 1]]) @ to_photo.T
+        left, top = np.clip(np.floor(corners.min(0) - margin), 0, np.subtract(self.size, 1))
+        right, bottom = np.clip(np.ceil(corners.max(0) + margin), (left + 1, top + 1), self.size)
+        return int(left), int(top), int(right), int(bottom)
+
+    @cached_property
+    def _overview_factor(self) -> int:
+        return 1 << max(0, (max(self.size) // OVERVIEW_SIDE).bit_length() - 1)
+
+    @cached_property
+    def _overview(self) -> np.ndarray:
+        return self._reduce(self._overview_factor, (0, 0, *self.size))
+
+    def _reduce(self, factor: int, box: Box) -> np.ndarray:
+        # In strips, so that no copy of a huge photo is made at full size.
+        left, top, right, bottom = box
+        rows = factor * max(1, _STRIP_PIXELS // (factor * (right - left)))
+        strips = [
+            self._reduce_strip(factor, (left, start, right, min(start + rows, bottom)))
+            for start in range(top, bottom, rows)
+        ]
+        return np.concatenate(strips) if len(strips) > 1 else strips[0]
+
+    def _reduce_strip(self, factor: int, box: Box) -> np.ndarray:
+        if isinstance(self.pixels, Image.Image) and factor > 1 and not self.has_alpha:
+            return to_array(self.pixels.reduce(factor, box))
+        strip = on_white(to_image(_to_bytes(self.read(box)), self.mode))
+        return to_array(strip.reduce(factor) if factor > 1 else strip)
+
+
+def on_white(image: Image.Image) -> Image.Image:
+    if not image.mode.endswith("A"):
+        return image
+    page = Image.new(image.mode[:-1], image.size, "white")
+    page.paste(image.convert(page.mode), mask=image.getchannel("A"))
+    return page
+
+
+def zoom_of(similarity: np.ndarray) -> float:
+    return math.hypot(similarity[0, 0], similarity[1, 0])
+
+
+def blur_for_zoom(pixels: np.ndarray, zoom: float) -> np.ndarray:
+    """Remove the detail that would alias when `zoom` pixels become one."""
+    if zoom < 1.1:
+        return pixels
+    return cv2.GaussianBlur(pixels, (0, 0), 0.45 * math.sqrt(zoom**2 - 1)).reshape(pixels.shape)
+
+
+def warp(
+    pixels: np.ndarray,
+    to_source: np.ndarray,
+    size: tuple[int, int],
+    method: int = cv2.INTER_LINEAR,
+    border: int = cv2.BORDER_CONSTANT,
+) -> np.ndarray:
+    """Sample H,W,C pixels where a 2,3 matrix sends the result's pixel centres."""
+    warped = cv2.warpAffine(pixels, to_source, size, flags=method | cv2.WARP_INVERSE_MAP, borderMode=border)
+    return warped.reshape(size[1], size[0], -1)
+
+
+def _halve(pixels: np.ndarray) -> np.ndarray:
+    height, width, channels = pixels.shape
+    even = cv2.copyMakeBorder(pixels, 0, height % 2, 0, width % 2, cv2.BORDER_REPLICATE)
+    size = (width + 1) // 2, (height + 1) // 2
+    return cv2.resize(even, size, interpolation=cv2.INTER_AREA).reshape(size[1], size[0], channels)
+
+
+def _to_bytes(pixels: np.ndarray) -> np.ndarray:
+    if pixels.dtype == np.uint8:
+        return pixels
+    return cv2.convertScaleAbs(pixels, alpha=1 / 257).reshape(pixels.shape)
