@@ -65,3 +65,18 @@ def tiny_checkpoint(path, model=None):
 
 def random_faces(count, size=64, seed=0):
     return np.random.default_rng(seed).integers(0, 256, (count, size, size, 3), dtype=np.uint8)
+
+
+def random_path(rng, domains, length, faces=1):
+    """Forward steps with shared or per-face seeds, and reverse steps, at random strengths."""
+    from ccr_runtime import Forward, Reverse
+
+    steps = []
+    for _ in range(length):
+        domain, strength = str(rng.choice(list(domains))), float(rng.uniform(0.3, 1))
+        if rng.random() < 0.3:
+            steps.append(Reverse(domain, strength=strength))
+        else:
+            seeds = rng.integers(1000, size=rng.choice([1, faces]))
+            steps.append(Forward(domain, str(rng.choice(domains[domain])), seed=seeds, strength=strength))
+    return steps

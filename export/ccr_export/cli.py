@@ -11,9 +11,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ccr_runtime.bundle import Bundle
+from ccr_runtime.bundle import Bundle, read_manifest
 from ccr_runtime.command import new_app, run_app
 from ccr_runtime.errors import UsageError, needs_extra
+from ccr_runtime.manifest import Precision
 
 app = new_app()
 
@@ -63,9 +64,12 @@ def export_command(
         typer.echo(f"[{time.perf_counter() - started:5.1f} s] {message}")
 
     with needs_extra("export"):
+        from ccr_export.gpu_targets import GpuTargets
         from ccr_export.targets import Targets, build_from_onnx
         from ccr_export.writer import check_destination
-    targets = Targets(tuple(target or ()), tuple(map(_architecture, arch or ())), tune, int8, calibration)
+    precision: Precision = read_manifest(out).precision if from_onnx else "fp16" if fp16 else "fp32"
+    architectures = [_architecture(name) for name in arch or ()]
+    targets = Targets(GpuTargets(target or (), architectures, tune, precision), int8, calibration)
     check_destination(out)
     scores: dict[str, dict[str, float]] = {}
     if from_onnx:
@@ -78,7 +82,7 @@ def export_command(
             from ccr_train.checkpoint import EMBEDDED, load_checkpoint
         loaded = load_checkpoint(checkpoint or EMBEDDED)
         typer.echo(f"Model: {loaded.provenance.origin}\nLicence: {loaded.provenance.licence}")
-        bundle, scores = export(loaded, out, chosen, "fp16" if fp16 else "fp32", targets, report)
+        bundle, scores = export(loaded, out, chosen, precision, targets, report)
     _print_table(bundle, scores)
     report(f"wrote {out}")
 

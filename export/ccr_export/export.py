@@ -13,8 +13,6 @@ from ccr_export.reference import Reference
 from ccr_export.targets import Targets, build_targets, runnable_backends
 from ccr_export.verify import Scores, TrueFp16, Verifier
 from ccr_export.writer import BundleWriter, editing
-from ccr_runtime.backends import create_backend
-from ccr_runtime.backends.base import Options
 from ccr_runtime.bundle import Bundle
 from ccr_runtime.errors import BundleError
 from ccr_runtime.manifest import (
@@ -57,8 +55,6 @@ def export(
             report(f"checking on {name}")
             with closing(backend):
                 scores[name] = verifier.verify(backend)
-        if "onnxruntime" not in scores:
-            create_backend("onnxruntime", bundle, Options())  # raises the reason
         writer.commit(bundle.manifest)
     return bundle, scores
 

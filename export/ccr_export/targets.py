@@ -1,4 +1,4 @@
-"""A bundle's ONNX -> what each target runs. Nothing here needs torch, so it also works on the target machine."""
+"""A bundle's ONNX -> what each target runs. It needs no torch, so it also works on the target machine."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ccr_export.builds import Builds, Report
 from ccr_export.cpu_targets import build_cpu_targets
+from ccr_export.gpu_targets import GpuTargets
 from ccr_export.writer import BundleWriter, editing
 from ccr_runtime.backends import create_backend, variants
 from ccr_runtime.backends.base import Backend, Options
@@ -16,9 +17,7 @@ from ccr_runtime.probe import check_once
 
 @dataclass(frozen=True)
 class Targets:
-    names: tuple[str, ...] = ()  # none means ONNX and whatever this machine's GPU can run
-    architectures: tuple[int, ...] = ()  # 90 for sm_90; none means this machine's GPU
-    tune: bool = False
+    gpu: GpuTargets
     int8: bool = False
     calibration: Path | None = None  # aligned faces; none means the embedded portrait
 
@@ -28,6 +27,7 @@ def build_targets(writer: BundleWriter, bundle: Bundle, targets: Targets, report
         bundle.read(file)
     builds = Builds(writer, bundle, report)
     build_cpu_targets(builds, targets.int8, targets.calibration)
+    targets.gpu.build(builds)
     return builds.bundle
 
 
@@ -40,6 +40,8 @@ def runnable_backends(bundle: Bundle, report: Report) -> Iterator[tuple[str, Bac
         try:
             backend = create_backend(name, bundle, Options(**options))
         except BackendError as error:
+            if name == "onnxruntime-cpu" and not isinstance(error.__cause__, ImportError):
+                raise  # the reference backend must load
             if name in built:
                 report(f"{name} is built but not run here, and checks itself at its first load: {error}")
         else:
@@ -48,7 +50,6 @@ def runnable_backends(bundle: Bundle, report: Report) -> Iterator[tuple[str, Bac
 
 def build_from_onnx(folder: Path, targets: Targets, report: Report) -> Bundle:
     """Add targets to a bundle without its checkpoint. The stored probe stands in for the checkpoint."""
-    Bundle.open(folder)
     with editing(folder) as writer:
         bundle = build_targets(writer, Bundle.open(folder), targets, report)
         for name, backend in runnable_backends(bundle, report):

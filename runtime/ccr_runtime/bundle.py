@@ -5,10 +5,11 @@ import io
 import os
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from ccr_runtime.errors import BundleError
-from ccr_runtime.manifest import Build, FileRef, Manifest, parse_manifest
+from ccr_runtime.manifest import ENCODER, GLUE, Build, FileRef, Manifest, parse_manifest, translator
 
 MANIFEST_NAME = "manifest.json"
 MAX_MANIFEST_BYTES = 16 << 20
@@ -44,6 +45,11 @@ class Bundle:
         return self.read(self.manifest.engines[engine].onnx)
 
     def source_sha256(self, engine: str) -> str:
+        if engine == GLUE:  # these kernels depend on shapes and types alone
+            served = [self.manifest.engines[name] for name in (ENCODER, translator(self.manifest.order[0]))]
+            return hashlib.sha256(
+                msgspec.json.encode([(one.inputs, one.outputs) for one in served])
+            ).hexdigest()
         source = self.manifest.engines.get(engine)
         return source.onnx.sha256 if source else ""
 

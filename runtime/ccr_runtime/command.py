@@ -1,5 +1,6 @@
 """What every `ccr-*` command shares: short errors and honest exit codes."""
 
+import logging
 import sys
 from typing import NoReturn
 
@@ -22,6 +23,11 @@ def describe(error: Exception) -> str:
 
 def run_app(app: typer.Typer) -> NoReturn:
     """Exit with 0 on success, 2 for a wrong call and 1 for any other failure."""
+    progress = logging.getLogger(
+        "ccr_runtime"
+    )  # the runtime never prints, but a command should show a long build
+    progress.handlers = [logging.StreamHandler()]
+    progress.setLevel(logging.INFO)
     try:
         sys.exit(app(standalone_mode=False))
     except (CCRError, OSError, MemoryError) as error:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib.metadata import version
 
 import numpy as np
@@ -20,13 +21,12 @@ STYLE_TOLERANCE = 0.1  # relative; an unrelated style is off by about 1
 
 def check_once(backend: Backend, bundle: Bundle) -> None:
     """Check, unless this backend has already passed with this bundle on this device."""
-    identity = f"{version('ccr')} {backend.description} {backend.probe_batches}".encode()
+    identity = f"{version('ccr')} {backend.description}".encode()
     marker = "probes/" + hashlib.sha256(identity + manifest.format_manifest(bundle.manifest)).hexdigest()
-    try:
-        if cache_path(marker).exists():
+    # On a GPU the check is cheap, warms the graphs, and covers engines that were rebuilt since the last load.
+    with suppress(OSError):
+        if not backend.probe_batches and cache_path(marker).exists():
             return
-    except OSError:
-        pass
     for what, passed, figure in _comparisons(backend, bundle):
         if not passed:
             raise BackendError(

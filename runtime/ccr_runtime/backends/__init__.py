@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
+from importlib.metadata import distributions
 from typing import Any
 
 from ccr_runtime.backends.base import Backend, Options
@@ -17,10 +18,21 @@ _BACKENDS = {
     "tensorrt": ("tensorrt", "ccr_runtime.backends.tensorrt", "TensorRtBackend"),
     "onnxruntime-cuda": ("gpu", "ccr_runtime.backends.ort_cuda", "OrtCudaBackend"),
     "openvino": ("openvino", "ccr_runtime.backends.openvino", "OpenVinoBackend"),
-    "onnxruntime": ("cpu", "ccr_runtime.backends.ort_cpu", "OrtCpuBackend"),
+    "onnxruntime-cpu": ("cpu", "ccr_runtime.backends.ort_cpu", "OrtCpuBackend"),
 }
 BACKENDS = tuple(_BACKENDS)
-GPU_BACKENDS = BACKENDS[:3]
+ONNXRUNTIME = "onnxruntime"
+
+
+def _resolve(name: str) -> str:
+    """Plain `onnxruntime` is the installed package's own device: CUDA for onnxruntime-gpu, else the CPU."""
+    if name != ONNXRUNTIME:
+        return name
+    return "onnxruntime-cuda" if any(distributions(name="onnxruntime-gpu")) else "onnxruntime-cpu"
+
+
+def _short_name(name: str) -> str:
+    return ONNXRUNTIME if name.startswith(ONNXRUNTIME) and name == _resolve(ONNXRUNTIME) else name
 
 
 def variants(bundle: Bundle) -> dict[str, tuple[str, dict[str, Any]]]:
@@ -29,7 +41,7 @@ def variants(bundle: Bundle) -> dict[str, tuple[str, dict[str, Any]]]:
     for name in BACKENDS:
         if name == "openvino" and any(build.target == "int8" for build in bundle.manifest.builds):
             found["openvino-int8"] = (name, {})
-        found[name] = (name, {"int8": False})
+        found[_short_name(name)] = (name, {"int8": False})
     return found
 
 
@@ -45,7 +57,7 @@ def _vendor_errors() -> Iterator[None]:
 
 def create_backend(name: str, bundle: Bundle, options: Options) -> Backend:
     """The named backend, not yet checked."""
-    extra, module, attribute = _BACKENDS[name]
+    extra, module, attribute = _BACKENDS[_resolve(name)]
     with _vendor_errors(), needs_extra(extra):
         backend: Backend = getattr(import_module(module), attribute)(bundle, options)
     return backend
@@ -63,13 +75,13 @@ def open_backend(name: str, bundle: Bundle, options: Options) -> Backend:
 
 def choose_backend(wanted: str, bundle: Bundle, options: Options) -> tuple[str, Backend, dict[str, str]]:
     """The backend's name, the backend, and why `auto` passed over faster ones."""
-    wanted = find_name(wanted, ("auto", *BACKENDS), "backend")
+    wanted = find_name(wanted, ("auto", ONNXRUNTIME, *BACKENDS), "backend")
     skipped: dict[str, str] = {}
     for name in BACKENDS if wanted == "auto" else (wanted,):
         try:
-            return name, open_backend(name, bundle, options), skipped
+            return _short_name(name), open_backend(name, bundle, options), skipped
         except BackendError as error:
             if wanted != "auto":
                 raise BackendError(f"the {name} backend cannot run: {error}") from error
             skipped[name] = str(error)
-    raise BackendError(f"no backend can run; for the CPU: {skipped['onnxruntime']}")
+    raise BackendError(f"no backend can run; for the CPU: {skipped['onnxruntime-cpu']}")
