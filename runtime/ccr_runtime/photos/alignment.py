@@ -7,9 +7,9 @@ import numpy as np
 from ccr_runtime.photos.photo import Photo
 
 # The detector's mean landmarks on aligned training faces, as fractions of the crop's side.
-_EYE_DISTANCE = 62.3 / 256
-_EYES_TO_MOUTH = 65.3 / 256
-_EYES = (128 + 122j) / 256
+_EYE_DISTANCE = 64.6 / 256
+_EYES_TO_MOUTH = 65.2 / 256
+_EYES = (128.4 + 122.4j) / 256
 # Turning the head shortens one of the two distances, so the longer decides, as in CelebA-HQ's own crops.
 _MOUTH_WEIGHT = 0.94
 

@@ -24,11 +24,11 @@ NEIGHBOUR_SHARE = 0.5
 _STAGES = ("pnet", "rnet", "onet")
 _ROLLS = tuple(math.radians(angle) for angle in (90, -90, 45, -45, 180, 135, -135))
 # Thresholds on the logit of "this is a face".
-_PROPOSED, _REFINED, _PLAUSIBLE, _ACCEPTED, _CERTAIN = 0.4, 0.5, 0.0, 3.0, 7.0
+_PROPOSED, _REFINED, _PLAUSIBLE, _ACCEPTED, _CERTAIN = 0.4, 0.5, -1.0, 2.0, 7.0
 _MAX_PROPOSALS = 2000
 _BATCH = 256
-_WINDOW_SIDE = 0.62
-_WINDOW_DROP = -0.035
+_WINDOW_SIDE = 0.72
+_WINDOW_DROP = -0.057
 
 
 class FaceFinder:
@@ -112,10 +112,12 @@ class _Search:
             self.levels[factor] = pixels if space == "RGB" else to_array(to_image(pixels, space).convert("RGB"))
         return self.levels[factor], factor
 
-    def sample(self, centre: complex, step: complex, size: tuple[int, int]) -> np.ndarray:
+    def sample(
+        self, centre: complex, step: complex, size: tuple[int, int], border: int = cv2.BORDER_CONSTANT
+    ) -> np.ndarray:
         pixels, factor = self.level(abs(step) * 1.2)
         corner = centre - step * complex(*size) / 2
-        return warp(pixels, similarity(corner / factor, step / factor), size, border=cv2.BORDER_REPLICATE)
+        return warp(pixels, similarity(corner / factor, step / factor), size, border=border)
 
     def propose(self, smaller_side: float, turn: complex) -> np.ndarray:
         width, height = self.photo.size
@@ -147,21 +149,41 @@ class _Search:
     def settle(self, window: np.ndarray) -> Face | None:
         """Level the face and look again: landmarks are only accurate on an upright, centred face."""
         face = self.follow(window)
-        if face.score < _CERTAIN:
-            # A face on its side or upside down can pass, weakly, for an upright one.
-            turned = window * np.array([[1, cmath.rect(1, roll)] for roll in _ROLLS])
-            logits = self.judge("onet", 48, turned)[:, 0]
-            if logits.max() > _PLAUSIBLE:
-                other = self.follow(turned[logits.argmax()])
-                face = other if other.score > face.score + 1 else face
+        if face.score >= _CERTAIN:
+            return face
+        # A face on its side or upside down can pass, weakly, for an upright one.
+        turned = window * np.array([[1, cmath.rect(1, roll)] for roll in _ROLLS])
+        logits = self.judge("onet", 48, turned)[:, 0]
+        face = self.reconsider(face)
+        if logits.max() > max(_PLAUSIBLE, face.score - 2):
+            other = self.reconsider(self.follow(turned[logits.argmax()]))
+            face = other if other.score > face.score + 1 else face
         return face if face.score > _ACCEPTED else None
 
     def follow(self, window: np.ndarray) -> Face:
-        for _ in range(3):
-            face = self.locate(*window)
-            across = face.across
-            window = np.array([face.centre + 1j * _WINDOW_DROP * across, _WINDOW_SIDE * across])
+        face = self.locate(*window)
+        for _ in range(2):
+            closer = self.locate(*_window_of(face))
+            if closer.score < face.score - 3:
+                break
+            face = closer
         return face
+
+    def reconsider(self, face: Face) -> Face:
+        """Score a doubtful face by two networks, at three sizes, in colour and in levelled grey.
+
+        One look misses dark, painted and dimly lit faces, and takes the odd texture for a face.
+        """
+        centre, edge = _window_of(face)
+        logits = []
+        for stage, size in (("rnet", 24), ("onet", 48)):
+            steps = [edge * zoom / size for zoom in (0.86, 1, 1.16)]
+            crops = [self.sample(centre, step, (size, size)) for step in steps]
+            # Mirroring at the frame completes a face that the frame cuts.
+            crops += [_levelled(self.sample(centre, step, (size, size), cv2.BORDER_REFLECT)) for step in steps]
+            crops[1::2] = [crop[:, ::-1] for crop in crops[1::2]]
+            logits.append(self.infer(stage, np.stack(crops))[:, 0])
+        return Face(face.landmarks, float(np.mean(logits)))
 
     def locate(self, centre: complex, edge: complex) -> Face:
         """The mean of the landmarks in a window and in its mirror image."""
@@ -171,7 +193,7 @@ class _Search:
         across = (plain[5:10] - mirrored[5 + swapped]) / 2
         down = (plain[10:] + mirrored[10 + swapped]) / 2 - 0.5
         points = centre + edge * (across + 1j * down)
-        return Face(np.stack([points.real, points.imag], axis=1), (plain[0] + mirrored[0]) / 2)
+        return Face(np.stack([points.real, points.imag], axis=1), float(plain[0] + mirrored[0]) / 2)
 
     def unknown(self, windows: np.ndarray) -> np.ndarray:
         """The windows that are not centred on a face already found."""
@@ -188,6 +210,20 @@ class _Search:
             self.faces.append(face)
 
 
+def _window_of(face: Face) -> tuple[complex, complex]:
+    """The window that the last network settles on for such a face."""
+    across = face.across
+    return face.centre + 1j * _WINDOW_DROP * across, _WINDOW_SIDE * across
+
+
+def _levelled(crop: np.ndarray) -> np.ndarray:
+    grey = crop.mean(axis=2, keepdims=True)
+    margin = len(grey) // 4
+    middle = grey[margin:-margin, margin:-margin]
+    levelled = (grey - middle.mean()) * min(3, 40 / (middle.std() + 1)) + 140
+    return np.repeat(np.clip(levelled, 0, 255), 3, axis=2).astype(np.uint8)
+
+
 def _best(
     windows: np.ndarray, outputs: np.ndarray, threshold: float, overlap: float
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -197,5 +233,5 @@ def _best(
     edges = windows[:, 1] * np.maximum(1 + np.maximum(right - left, bottom - top), 0.1)
     sides = np.abs(edges)
     boxes = np.stack([centres.real - sides / 2, centres.imag - sides / 2, sides, sides], axis=1)
-    kept = np.array(cv2.dnn.NMSBoxes(boxes.tolist(), logits.tolist(), threshold, overlap), int)
+    kept = np.array(cv2.dnn.NMSBoxes(boxes.tolist(), (logits - threshold).tolist(), 0, overlap), int)
     return np.stack([centres, edges], axis=1)[kept], logits[kept]
