@@ -1,0 +1,1 @@
+"""How well a bundle edits, measured as the paper does."""

@@ -1,0 +1,1 @@
+"""From a user's folder to arrays of faces, labels and regions."""
