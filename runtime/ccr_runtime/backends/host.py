@@ -3,8 +3,9 @@
 import os
 import platform
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from ccr_runtime.errors import BundleError, UsageError
 from ccr_runtime.fusion import fuse, to_faces, to_levels, to_picture
 
 CPU_TARGET = "cpu"
+
+T = TypeVar("T")
 
 
 def cpu_graph(bundle: Bundle, engine: str) -> bytes:
@@ -61,44 +64,55 @@ class HostBackend(ABC):
     def close(self) -> None:  # noqa: B027 - the libraries free themselves once the last call has returned
         pass
 
-    def _each(self, engine: str, *inputs: np.ndarray, pixels: bool = False) -> np.ndarray:
-        prepare = to_picture if pixels else np.ascontiguousarray
-        rows = chunks(len(inputs[0]), 1)
-        return np.concatenate([self.infer(engine, *(prepare(x[row]) for x in inputs))[0] for row in rows])
+    def for_each_face(self, work: Callable[[slice], T], count: int) -> list[T]:
+        return [work(row) for row in chunks(count, 1)]
 
     def map_style(self, domain: str, noise: np.ndarray, attribute: np.ndarray) -> np.ndarray:
-        return self._each(manifest.mapper(domain), noise, attribute)
+        engine, rows = manifest.mapper(domain), chunks(len(noise), 1)
+        return np.concatenate([self.infer(engine, noise[row], attribute[row])[0] for row in rows])
 
     def extract_style(self, domain: str, faces: Faces) -> np.ndarray:
-        return self._each(manifest.extractor(domain), _on_host(faces), pixels=True)
+        engine = manifest.extractor(domain)
+        return self._stacked(lambda face: self.infer(engine, to_picture(face))[0], _on_host(faces))
 
     def encode(self, faces: Faces) -> np.ndarray:
-        return self._each(manifest.ENCODER, _on_host(faces), pixels=True)
+        return self._stacked(self._encode, _on_host(faces))
 
     def translate(self, latent: np.ndarray, edit: Edit) -> tuple[np.ndarray, np.ndarray]:
-        latents, attentions = [], []
-        for row in chunks(len(latent), 1):
-            attention, scale, shift = self.infer(
-                manifest.translator(edit.domain), latent[row], edit.rows(row).style
-            )
-            latents.append(fuse(latent[row], attention, scale, shift, edit.strength))
-            attentions.append(attention)
+        steps = self.for_each_face(lambda row: self._translate(latent[row], edit.rows(row)), len(latent))
+        latents, attentions = zip(*steps, strict=True)
         return np.concatenate(latents), np.concatenate(attentions)
 
     def decode(self, latent: np.ndarray) -> np.ndarray:
-        return self._each(manifest.GENERATOR, latent)
+        return self._stacked(self._decode, latent)
 
     def run(self, faces: Faces, edits: Sequence[Edit], through_pixels: bool, out: Faces | None) -> np.ndarray:
-        faces = _on_host(faces)
-        edited = np.empty(faces.shape, np.uint8) if out is None else _on_host(out)
-        for row in chunks(len(faces), 1):
-            latent = self.encode(faces[row])
+        sources = _on_host(faces)
+        edited = np.empty(sources.shape, np.uint8) if out is None else _on_host(out)
+
+        def run_face(row: slice) -> None:
+            latent = self._encode(sources[row])
             for index, edit in enumerate(edits):
                 if through_pixels and index:
-                    latent = self.encode(to_faces(to_levels(self.decode(latent))))
-                latent, _ = self.translate(latent, edit.rows(row))
-            edited[row] = to_faces(to_levels(self.decode(latent)))
+                    latent = self._encode(to_faces(to_levels(self._decode(latent))))
+                latent, _ = self._translate(latent, edit.rows(row))
+            edited[row] = to_faces(to_levels(self._decode(latent)))
+
+        self.for_each_face(run_face, len(sources))
         return edited
+
+    def _stacked(self, work: Callable[[np.ndarray], np.ndarray], batch: np.ndarray) -> np.ndarray:
+        return np.concatenate(self.for_each_face(lambda row: work(batch[row]), len(batch)))
+
+    def _encode(self, face: np.ndarray) -> np.ndarray:
+        return self.infer(manifest.ENCODER, to_picture(face))[0]
+
+    def _translate(self, latent: np.ndarray, edit: Edit) -> tuple[np.ndarray, np.ndarray]:
+        attention, scale, shift = self.infer(manifest.translator(edit.domain), latent, edit.style)
+        return fuse(latent, attention, scale, shift, edit.strength), attention
+
+    def _decode(self, latent: np.ndarray) -> np.ndarray:
+        return self.infer(manifest.GENERATOR, latent)[0]
 
 
 def _on_host(faces: Faces) -> np.ndarray:

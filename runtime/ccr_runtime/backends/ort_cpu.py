@@ -1,14 +1,21 @@
 """ONNX Runtime on the CPU: the reference backend."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import onnxruntime
 
 from ccr_runtime.backends.base import Options
-from ccr_runtime.backends.host import HostBackend, cpu_graph, processor_name, usable_cores
+from ccr_runtime.backends.cpu_graphs import Graph, read_graph
+from ccr_runtime.backends.host import processor_name, usable_cores
+from ccr_runtime.backends.lanes import LaneBackend
 from ccr_runtime.bundle import Bundle
+
+# Official builds upload usage events unless this is set before they start (onnxruntime/Privacy.md).
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+import onnxruntime
 
 
 def session_options(threads: int | None) -> Any:
@@ -21,22 +28,24 @@ def session_options(threads: int | None) -> Any:
 
 
 class CpuSession:
-    def __init__(self, graph: bytes, options: Any) -> None:
+    def __init__(self, graph: bytes, options: Any, weights: Mapping[str, np.ndarray] | None = None) -> None:
         self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-        self._inputs = [port.name for port in self._session.get_inputs()]
+        self._weights = dict(weights or {})
+        self.inputs = [port.name for port in self._session.get_inputs() if port.name not in self._weights]
+        self.outputs = [port.name for port in self._session.get_outputs()]
 
     def __call__(self, *inputs: np.ndarray) -> list[np.ndarray]:
-        return list(self._session.run(None, dict(zip(self._inputs, inputs, strict=True))))
+        return list(self._session.run(None, dict(zip(self.inputs, inputs, strict=True)) | self._weights))
 
 
-class OrtCpuBackend(HostBackend):
+class OrtCpuBackend(LaneBackend):
     def __init__(self, bundle: Bundle, options: Options) -> None:
+        super().__init__(
+            {name: read_graph(bundle, name, tiled=True) for name in bundle.manifest.engines}, options
+        )
         self.description = f"ONNX Runtime {onnxruntime.__version__}, FP32, on {processor_name()}"
-        settings = session_options(options.threads)
-        settings.add_free_dimension_override_by_name("batch", 1)
-        self._sessions = {
-            engine: CpuSession(cpu_graph(bundle, engine), settings) for engine in bundle.manifest.engines
-        }
 
-    def infer(self, engine: str, *inputs: np.ndarray) -> Sequence[np.ndarray]:
-        return self._sessions[engine](*inputs)
+    def compile(self, graph: Graph, threads: int) -> CpuSession:
+        settings = session_options(threads)
+        settings.add_free_dimension_override_by_name("batch", 1)
+        return CpuSession(graph.onnx, settings, graph.weights)

@@ -1,0 +1,58 @@
+"""The forms in which a bundle holds an engine for the CPU."""
+
+import io
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ccr_runtime.backends.host import CPU_TARGET, cpu_graph
+from ccr_runtime.bundle import Bundle
+
+INT8_TARGET = "int8"
+TILED = "winograd"  # the `library` of a build whose wide convolutions are Winograd matrix products
+CHANNELS_LAST = ".nhwc"  # ends the name of a port that is N,H,W,C
+_CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Graph:
+    """ONNX for one face. It takes the engine's float32 inputs, and then `weights`."""
+
+    onnx: bytes
+    weights: dict[str, np.ndarray] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class StoredGraph:
+    content: bytes
+    tiled: bool
+    int8: bool = False
+
+    def unpack(self) -> Graph:
+        if not self.tiled:
+            return Graph(self.content)
+        arrays = dict(np.load(io.BytesIO(self.content), allow_pickle=False))
+        names = [name.removesuffix(".taps") for name in arrays if name.endswith(".taps")]
+        weights = {name: _transformed(arrays[f"{name}.transform"], arrays[f"{name}.taps"]) for name in names}
+        return Graph(arrays["graph"].tobytes(), weights)
+
+
+def read_graph(bundle: Bundle, engine: str, *, tiled: bool, int8: bool = False) -> StoredGraph:
+    """The fastest form that the bundle has, of those allowed."""
+    for target in (INT8_TARGET, CPU_TARGET) if int8 else (CPU_TARGET,):
+        for library in (TILED, "") if tiled else ("",):
+            if build := bundle.find_build(target, engine, library):
+                return StoredGraph(bundle.read(build.file), library == TILED, target == INT8_TARGET)
+    return StoredGraph(cpu_graph(bundle, engine), tiled=False)
+
+
+def _transformed(transform: np.ndarray, taps: np.ndarray) -> np.ndarray:
+    """(position, tap) @ (input, tap, output) -> (position, input, output), aligned for vector loads."""
+    shape = len(transform), len(taps), taps.shape[2]
+    size = 4 * math.prod(shape)
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE
+    weights = memory[start : start + size].view(np.float32).reshape(shape)
+    np.matmul(transform, taps.astype(np.float32, copy=False), out=weights.swapaxes(0, 1))
+    return weights
