@@ -13,7 +13,7 @@ from safetensors.torch import save
 
 from ccr_runtime.errors import BundleError, first_line
 from ccr_runtime.files import write_atomically
-from ccr_train import network
+from ccr_train import hisd, network
 from ccr_train.model import FaceEditor, Provenance
 
 FORMAT_VERSION = 1
@@ -21,6 +21,7 @@ EMBEDDED = Path(__file__).parent / "weights" / "celeba-hq.safetensors"
 
 _ARCHITECTURES: dict[str, Callable[[dict[str, Any]], FaceEditor]] = {
     "ccr": lambda config: network.build(network.NetworkConfig(**config)),
+    "hisd": lambda config: hisd.build(hisd.HisdConfig(**config)),
 }
 
 
