@@ -13,15 +13,13 @@ from PIL import Image
 
 from ccr_runtime.editor import Editor
 from ccr_runtime.errors import UsageError
-from ccr_runtime.files import write_atomically
 from ccr_runtime.names import find_name
 from ccr_runtime.photos.alignment import Face
-from ccr_runtime.photos.formats import PNG, format_named
 from ccr_runtime.photos.patches import Patch, apply_patches
 from ccr_runtime.photos.photo import Photo
+from ccr_runtime.photos.picture import Picture, write_beside
 from ccr_runtime.photos.reading import MAX_PIXELS, PhotoSource, read_photo
 from ccr_runtime.photos.subject import Subject, check_choice, choose, face_finder
-from ccr_runtime.photos.writing import encode_photo
 from ccr_runtime.recipe import MAX_RECIPE_BYTES, FaceChoice, Recipe, RecipeEdit
 from ccr_runtime.steps import MAX_STEPS, Forward, Reverse, Step, Style
 
@@ -34,13 +32,18 @@ class Canvas:
     """
 
     def __init__(
-        self, editor: Editor, photo: PhotoSource, *, face: FaceChoice = "largest", max_pixels: int = MAX_PIXELS
+        self,
+        editor: Editor,
+        photo: PhotoSource,
+        *,
+        face: FaceChoice = "largest",
+        max_pixels: int = MAX_PIXELS,
     ) -> None:
         check_choice(face)
         self._editor = editor
         self._lock = threading.RLock()
         self._path = Path(photo).absolute() if isinstance(photo, str | os.PathLike) else None
-        self._photo = read_photo(photo, max_pixels)
+        self._photo = self._shrunk = read_photo(photo, max_pixels)
         self._found_all = face != "largest"
         self._found = face_finder(editor).find(self._photo, small_too=self._found_all)
         self._edits: dict[str, Forward] = {}
@@ -51,11 +54,6 @@ class Canvas:
     def size(self) -> tuple[int, int]:
         """The upright photo's width and height."""
         return self._photo.size
-
-    @property
-    def format(self) -> str:
-        """The name of the photo's file format; PNG for an image or an array."""
-        return (self._photo.origin.format or PNG).name
 
     @property
     def faces(self) -> list[Face]:
@@ -115,27 +113,15 @@ class Canvas:
         return self
 
     def render(self) -> Image.Image:
-        """The edited picture, in the photo's mode, with its profile in `info`. Pillow's colour has 8 bits."""
-        photo = self.result()
-        if isinstance(photo.pixels, np.ndarray) and photo.mode == "L":
-            image = Image.fromarray(photo.pixels[..., 0])
-        else:
-            image = photo.image()
-        if photo.colours.profile:
-            image.info["icc_profile"] = photo.colours.profile
-        return image
-
-    def encode(self, format: str | None = None, *, keep_location: bool = False) -> bytes:
-        """The edited picture as a file's bytes, by default in the photo's own format."""
-        kind = format_named(format or self.format)
-        return encode_photo(self.result(), kind, keep_location)
+        """The edited picture as a PIL image."""
+        return self.result().image()
 
     def save(self, path: str | os.PathLike[str], *, keep_location: bool = False) -> None:
         """Write the edited picture atomically, in the format that the suffix names."""
-        write_atomically(self._output(path), self.encode(Path(path).suffix or ".", keep_location=keep_location))
+        self.result().save(path, keep_location=keep_location)
 
-    def result(self) -> Photo:
-        """The edited picture at full depth, with what its file will need."""
+    def result(self, max_side: int | None = None) -> Picture:
+        """The edited picture. With `max_side` it is a preview, whose cost does not grow with the photo."""
         with self._lock:
             steps = self._acting()
             patches = [
@@ -143,9 +129,9 @@ class Canvas:
                 for index, subject in enumerate(self._subjects)
                 for patch in subject.patches(_for_face(steps, index))
             ]
-        return apply_patches(self._photo, patches)
+            return self._pasted(self._preview(max_side), patches)
 
-    def run(self, steps: Iterable[Step], *, through_pixels: bool = False) -> Photo:
+    def run(self, steps: Iterable[Step], *, through_pixels: bool = False) -> Picture:
         """Paste back a literal path's change, ignoring the canvas's edits. Its references are photos."""
         steps = list(steps)
         if len(steps) > MAX_STEPS:
@@ -157,9 +143,9 @@ class Canvas:
                 for index, subject in enumerate(self._subjects)
                 for patch in subject.path_patches(_for_face(path, index), through_pixels)
             ]
-        return apply_patches(self._photo, patches)
+        return self._pasted(self._photo, patches)
 
-    def attention(self, domain: str) -> Image.Image:
+    def attention(self, domain: str, max_side: int | None = None) -> Image.Image:
         """Where a domain's edit acts, as a grey picture of the photo's size: 255 is fully, 0 not at all."""
         domain = self._domain(domain)
         patches = []
@@ -171,7 +157,8 @@ class Canvas:
             for index, subject in enumerate(self._subjects):
                 attention = subject.attentions(_for_face([*steps, self._edits[domain]], index))[-1]
                 patches.append(Patch(255 * attention[..., None], None, subject.face.to_photo(len(attention))))
-        return apply_patches(read_photo(Image.new("L", self.size)), patches).image()
+            blank = read_photo(Image.new("L", self._preview(max_side).size))
+        return self._pasted(blank, patches).image()
 
     def recipe(self) -> Recipe:
         with self._lock:
@@ -188,16 +175,25 @@ class Canvas:
         return self
 
     def save_recipe(self, path: str | os.PathLike[str]) -> None:
-        write_atomically(self._output(path), self.recipe().to_json().encode())
+        write_beside(self._path, Path(path), self.recipe().to_json().encode())
 
     def load_recipe(self, path: str | os.PathLike[str]) -> Self:
         return self.apply(read_recipe(Path(path)))
 
-    def _output(self, path: str | os.PathLike[str]) -> Path:
-        output = Path(path)
-        if self._path and output.exists() and self._path.exists() and output.samefile(self._path):
-            raise UsageError(f"{output} is the photo being edited; save under another name")
-        return output
+    def _preview(self, max_side: int | None) -> Photo:
+        if max_side is None:
+            return self._photo
+        if not isinstance(max_side, Integral) or max_side < 1:
+            raise UsageError(f"max_side must be a whole number from 1, not {max_side!r}")
+        if max(self._shrunk.size) != min(max_side, max(self.size)):
+            self._shrunk = self._photo.shrunk(max_side)
+        return self._shrunk
+
+    def _pasted(self, photo: Photo, patches: list[Patch]) -> Picture:
+        if photo.size != self.size:
+            across, down = np.divide(photo.size, self.size)
+            patches = [patch.scaled(across, down) for patch in patches]
+        return Picture(apply_patches(photo, patches), self._path)
 
     def _domain(self, name: str) -> str:
         return find_name(name, self._editor.domains, "domain")
@@ -239,7 +235,9 @@ class Canvas:
         if len(self._subjects) == 1 and not _same_shape(photo.size, self.size):
             return np.stack([choose(faces, "largest", photo)[0].crop(photo, self._editor.size)])
         scale = photo.size[0] / self.size[0]
-        nearest = [min(faces, key=lambda face: abs(face.centre - own.centre * scale)) for own in self.selected]
+        nearest = [
+            min(faces, key=lambda face: abs(face.centre - own.centre * scale)) for own in self.selected
+        ]
         return np.stack([face.crop(photo, self._editor.size) for face in nearest])
 
 
@@ -274,7 +272,9 @@ def recipe_steps(editor: Editor, recipe: Recipe) -> list[Forward]:
         raise UsageError("the recipe names a domain twice")
     for step, edit in zip(steps, recipe.edits.values(), strict=True):
         if step.style and edit.model not in (None, _model(editor, step.domain)):
-            raise UsageError(f"the recipe's {step.domain} style is from other weights; set its reference again")
+            raise UsageError(
+                f"the recipe's {step.domain} style is from other weights; set its reference again"
+            )
     return steps
 
 

@@ -109,7 +109,9 @@ class _Search:
         factor = 2 ** max(0, math.floor(math.log2(zoom)))
         if factor not in self.levels:
             pixels, space = self.photo.reduced(factor), self.photo.colours.space
-            self.levels[factor] = pixels if space == "RGB" else to_array(to_image(pixels, space).convert("RGB"))
+            self.levels[factor] = (
+                pixels if space == "RGB" else to_array(to_image(pixels, space).convert("RGB"))
+            )
         return self.levels[factor], factor
 
     def sample(
@@ -180,7 +182,9 @@ class _Search:
             steps = [edge * zoom / size for zoom in (0.86, 1, 1.16)]
             crops = [self.sample(centre, step, (size, size)) for step in steps]
             # Mirroring at the frame completes a face that the frame cuts.
-            crops += [_levelled(self.sample(centre, step, (size, size), cv2.BORDER_REFLECT)) for step in steps]
+            crops += [
+                _levelled(self.sample(centre, step, (size, size), cv2.BORDER_REFLECT)) for step in steps
+            ]
             crops[1::2] = [crop[:, ::-1] for crop in crops[1::2]]
             logits.append(self.infer(stage, np.stack(crops))[:, 0])
         return Face(face.landmarks, float(np.mean(logits)))

@@ -26,7 +26,9 @@ JPEG = Format(
 PNG = Format("PNG", (".png",), "image/png", rb"\x89PNG", _PLAIN, 16)
 WEBP = Format("WEBP", (".webp",), "image/webp", rb"RIFF....WEBP", ("RGB", "RGBA"), 8, 16383)
 AVIF = Format("AVIF", (".avif",), "image/avif", rb"....ftyp(....)*avi[fs]", ("L", "RGB", "RGBA"), 12, 32768)
-HEIC = Format("HEIC", (".heic", ".heif", ".hif"), "image/heic", rb"....ftyp(he[iv].|m[is]f1)", _PLAIN, 12, 16384)
+HEIC = Format(
+    "HEIC", (".heic", ".heif", ".hif"), "image/heic", rb"....ftyp(he[iv].|m[is]f1)", _PLAIN, 12, 16384
+)
 TIFF = Format("TIFF", (".tif", ".tiff"), "image/tiff", rb"II[*+]\0|MM\0[*+]", (*_PLAIN, "CMYK"), 16)
 BMP = Format("BMP", (".bmp",), "image/bmp", rb"BM", ("L", "RGB"), holds_profile=False)
 GIF = Format("GIF", (".gif",), "image/gif", rb"GIF8", ("L", "RGB", "RGBA"), 8, 65535, holds_profile=False)

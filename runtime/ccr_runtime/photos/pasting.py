@@ -15,7 +15,7 @@ from ccr_runtime.photos.spread import CELLS, CROP, GRID, Surroundings, grid_to_p
 _ATTENTION_RAMP = (0.08, 0.4)
 _FEATHER_CELLS = 6
 _MIN_CHANGE_TO_CARRY = 3.0
-_MONOCHROME_RESIDUAL = 0.03
+_MONOCHROME_RESIDUAL = 0.036
 
 
 class Placement:

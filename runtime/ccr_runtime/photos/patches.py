@@ -27,6 +27,14 @@ class Patch:
     def size(self) -> tuple[int, int]:
         return self.offset.shape[1], self.offset.shape[0]
 
+    def scaled(self, across: float, down: float) -> "Patch":
+        """The same patch for a smaller copy of the photo."""
+        to_photo = self.to_photo * [[across], [down]]
+        to_photo[:, 2] += (across - 1) / 2, (down - 1) / 2
+        shrink = 1 / zoom_of(to_photo)
+        gain = None if self.gain is None else blur_for_zoom(self.gain, shrink)
+        return Patch(blur_for_zoom(self.offset, shrink), gain, to_photo)
+
 
 def smoothstep(values: np.ndarray, low: float, high: float) -> np.ndarray:
     """Exactly 0 up to `low`, exactly 1 from `high`, and smooth between."""
@@ -71,7 +79,9 @@ def _detail_gain(source: np.ndarray, change: np.ndarray) -> np.ndarray:
     detail, detail_change = (plane - cv2.blur(plane, (3, 3)) for plane in (source, change))
     covariance = cv2.GaussianBlur(detail * detail_change, (7, 7), 1.6)
     variance = cv2.GaussianBlur(detail * detail, (7, 7), 1.6)
-    return cv2.GaussianBlur(np.clip(covariance / (variance + _FLAT_VARIANCE), -1, _MAX_GAIN), (3, 3), 0)
+    gain = covariance / (variance + _FLAT_VARIANCE)
+    gain += np.minimum(gain + 0.55, 0)  # what is mostly gone should leave no sharp trace at all
+    return cv2.GaussianBlur(np.clip(gain, -1, _MAX_GAIN), (3, 3), 0)
 
 
 def apply_patches(source: Photo, patches: Sequence[Patch]) -> Photo:

@@ -73,6 +73,15 @@ class Photo:
             return to_image(_to_bytes(self.pixels), self.mode)
         return self.pixels
 
+    def shrunk(self, max_side: int) -> "Photo":
+        """An 8-bit copy that fits in a square, or the photo itself if it does already."""
+        scale = max_side / max(self.size)
+        if scale >= 1:
+            return self
+        width, height = (max(1, round(side * scale)) for side in self.size)
+        image = self.image().resize((width, height), Image.Resampling.BICUBIC, reducing_gap=1.5)
+        return replace(self, pixels=image, origin=replace(self.origin, bits=8, dpi=None, jpeg_tables=None))
+
     def srgb(self) -> np.ndarray:
         """The whole picture as a viewer shows it on white: uint8 H,W,3."""
         return self.colours.to_srgb(self.reduced(1))

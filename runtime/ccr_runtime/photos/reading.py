@@ -87,7 +87,9 @@ def _check_size(size: tuple[int, int], name: str, max_pixels: int) -> None:
 def _from_array(array: np.ndarray, name: str, max_pixels: int) -> Photo:
     pixels = array[..., None] if array.ndim == 2 else array
     if pixels.ndim != 3 or pixels.shape[2] not in _MODES or pixels.dtype not in (np.uint8, np.uint16):
-        raise UsageError(f"a photo array must be uint8 or uint16 H,W or H,W,C, not {array.dtype} {array.shape}")
+        raise UsageError(
+            f"a photo array must be uint8 or uint16 H,W or H,W,C, not {array.dtype} {array.shape}"
+        )
     _check_size((pixels.shape[1], pixels.shape[0]), name, max_pixels)
     return _assemble(pixels.copy(), Image.Image(), Origin(bits=8 * pixels.itemsize), name)
 

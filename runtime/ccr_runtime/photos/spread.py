@@ -53,7 +53,9 @@ class Surroundings:
         self._bins = _colour_bins(self.srgb)
 
         # Hair ends before the grid does, so the colours on its rim are evidence of what is not hair.
-        edge_distance = cv2.distanceTransform(np.pad(np.ones(GRID[::-1], np.uint8), 1), cv2.DIST_L1, 3)[1:-1, 1:-1]
+        edge_distance = cv2.distanceTransform(np.pad(np.ones(GRID[::-1], np.uint8), 1), cv2.DIST_L1, 3)[
+            1:-1, 1:-1
+        ]
         self._falloff = smoothstep(edge_distance, 1, 14)
         rim = (edge_distance < 8) & (in_photo > 0)
         self._rim_counts = [_RIM_WEIGHT * _count(bins[rim]) for bins in self._bins]
@@ -97,7 +99,9 @@ class Surroundings:
         highlight = mean + 10 + 1.5 * (float((inside * (lightness - mean) ** 2).sum()) / total) ** 0.5
         strands = lightness - cv2.blur(lightness, (3, 3))
         weighted = (inside * strands).ravel()
-        slope = weighted @ (change - cv2.blur(change, (3, 3))).reshape(-1, 3) / (weighted @ strands.ravel() + 20)
+        slope = (
+            weighted @ (change - cv2.blur(change, (3, 3))).reshape(-1, 3) / (weighted @ strands.ravel() + 20)
+        )
         lighter = np.minimum(self._lightness, highlight) - mean
         trend = cv2.merge([lighter * one for one in np.clip(slope, -0.9, 1)])
 
@@ -108,7 +112,9 @@ class Surroundings:
         sums = cv2.resize(sums, None, fx=0.25, fy=0.25, interpolation=cv2.INTER_AREA)
         overall = sums.sum(axis=(0, 1)) + np.array([0, 0, 0, 1e-3], np.float32)
         nearby = cv2.GaussianBlur(sums, (0, 0), 2) + 0.02 * overall / overall[3]
-        return np.asarray((trend + cv2.resize(nearby[..., :3] / nearby[..., 3:], GRID)) * per_channel(coverage))
+        return np.asarray(
+            (trend + cv2.resize(nearby[..., :3] / nearby[..., 3:], GRID)) * per_channel(coverage)
+        )
 
 
 def _flow(seeds: np.ndarray, cost: np.ndarray) -> np.ndarray:

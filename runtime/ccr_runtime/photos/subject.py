@@ -85,7 +85,9 @@ class Subject:
         latent, attention = self.latent, None
         for index, step in enumerate(steps):
             if index and through_pixels:
-                latent = self._editor.encode(self._editor.decode(latent).round().clip(0, 255).astype(np.uint8))
+                latent = self._editor.encode(
+                    self._editor.decode(latent).round().clip(0, 255).astype(np.uint8)
+                )
             latent, (acted,) = self._editor.translate(latent, step)
             if step.strength:
                 attention = acted if attention is None else np.maximum(attention, acted)

@@ -33,7 +33,13 @@ _CAMERA_TAGS = (
     *(_Tag.ExifVersion, _Tag.ColorSpace, _Tag.DateTimeOriginal, _Tag.DateTimeDigitized),
     *(_Tag.OffsetTime, _Tag.OffsetTimeOriginal, _Tag.SubsecTimeOriginal, _Tag.LensMake, _Tag.LensModel),
     *(_Tag.ExposureTime, _Tag.FNumber, _Tag.ISOSpeedRatings, _Tag.ExposureBiasValue, _Tag.Flash),
-    *(_Tag.FocalLength, _Tag.FocalLengthIn35mmFilm, _Tag.ExposureProgram, _Tag.MeteringMode, _Tag.WhiteBalance),
+    *(
+        _Tag.FocalLength,
+        _Tag.FocalLengthIn35mmFilm,
+        _Tag.ExposureProgram,
+        _Tag.MeteringMode,
+        _Tag.WhiteBalance,
+    ),
 )
 _MAX_EXIF_BYTES = 60_000  # a JPEG segment's limit, with room to spare
 _PNG_LEVEL = 3
@@ -124,7 +130,10 @@ def _encode_deep(photo: Photo, pixels: np.ndarray, kind: Format, exif: Image.Exi
     pixels = pixels >> (16 - bits)
     if kind is HEIC:
         return _encode_heic(f"{photo.mode};{bits}", photo.size, pixels.tobytes(), bits, profile, exif)
-    metadata = {cv2.IMAGE_METADATA_EXIF: exif.tobytes().removeprefix(b"Exif\0\0"), cv2.IMAGE_METADATA_XMP: XMP}
+    metadata = {
+        cv2.IMAGE_METADATA_EXIF: exif.tobytes().removeprefix(b"Exif\0\0"),
+        cv2.IMAGE_METADATA_XMP: XMP,
+    }
     if profile:
         metadata[cv2.IMAGE_METADATA_ICCP] = profile
     done, content = cv2.imencodeWithMetadata(
@@ -176,14 +185,18 @@ def _png_chunk(tag: bytes, content: bytes) -> bytes:
 
 
 def _deep_png(pixels: np.ndarray) -> bytes:
-    if pixels.shape[2] == 2:  # OpenCV writes no grey with alpha, but the rows of 8-bit RGBA are laid out alike
+    if (
+        pixels.shape[2] == 2
+    ):  # OpenCV writes no grey with alpha, but the rows of 8-bit RGBA are laid out alike
         content = cv2.imencode(".png", swap_red_and_blue(pixels.astype(">u2").view(np.uint8)))[1].tobytes()
         return content[:8] + _png_chunk(b"IHDR", content[16:24] + b"\x10\x04" + content[26:29]) + content[33:]
     return cv2.imencode(".png", swap_red_and_blue(pixels))[1].tobytes()
 
 
 def _with_png_metadata(content: bytes, photo: Photo, profile: bytes | None, exif: Image.Exif) -> bytes:
-    chunks = [(b"iCCP", b"ICC\0\0" + zlib.compress(profile))] if profile else [*photo.origin.png_colour_chunks]
+    chunks = (
+        [(b"iCCP", b"ICC\0\0" + zlib.compress(profile))] if profile else [*photo.origin.png_colour_chunks]
+    )
     if photo.origin.dpi:
         chunks.append((b"pHYs", struct.pack(">IIB", *(round(dpi / 0.0254) for dpi in photo.origin.dpi), 1)))
     chunks.append((b"eXIf", exif.tobytes().removeprefix(b"Exif\0\0")))
