@@ -55,7 +55,7 @@ def read_config(path: Path) -> HisdConfig:
     if path.stat().st_size > MAX_CONFIG_BYTES:
         raise BundleError(f"{path} is too large to be a HiSD config; --config takes the YAML file")
     try:
-        # This loader builds no objects and keeps every value as text, so an attribute named `no` is not False.
+        # This loader builds no objects and keeps values as text, so an attribute named `no` is not False.
         config = msgspec.convert(yaml.load(path.read_bytes(), yaml.BaseLoader), _Config, strict=False)
         domains = {
             re.sub(r"[^\w-]+", "_", tag.name.strip()): [attribute.name for attribute in tag.attributes]

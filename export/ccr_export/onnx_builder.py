@@ -22,8 +22,8 @@ def float_port(name: str, shape: Sequence[int]) -> ValueInfoProto:
 class Source:
     """A graph in FP32 at batch 1, with every shape known."""
 
-    def __init__(self, model: onnx.ModelProto) -> None:
-        model = widen(model)
+    def __init__(self, content: bytes) -> None:
+        model = widen(onnx.load_from_string(content))
         del model.graph.value_info[:]
         for port in (*model.graph.input, *model.graph.output):
             port.type.tensor_type.shape.dim[0].dim_value = 1
@@ -46,6 +46,17 @@ class Source:
     def value(self, name: str) -> np.ndarray:
         """A constant, in the type that the file stores."""
         return numpy_helper.to_array(self._weights[name])
+
+
+def is_plain_convolution(source: Source, node: NodeProto) -> bool:
+    settings = attributes(node)
+    return (
+        node.op_type == "Conv"
+        and len(source.shapes[node.output[0]]) == 4
+        and all(map(source.is_constant, node.input[1:]))
+        and settings.get("group", 1) == 1
+        and settings.get("auto_pad", b"NOTSET") == b"NOTSET"
+    )
 
 
 class Builder:
@@ -73,7 +84,7 @@ class Builder:
     def reshape(self, tensor: str, *shape: int, output: str = "") -> str:
         return self.add("Reshape", tensor, np.array(shape, np.int64), output=output)
 
-    def finish(self, inputs: Sequence[ValueInfoProto], outputs: Sequence[ValueInfoProto]) -> onnx.ModelProto:
+    def finish(self, inputs: Sequence[ValueInfoProto], outputs: Sequence[ValueInfoProto]) -> bytes:
         """The model, without what its outputs do not need."""
         needed, nodes = {port.name for port in outputs}, []
         for node in reversed(self.nodes):
@@ -83,4 +94,5 @@ class Builder:
         source = self._source.model
         constants = [c for c in (*source.graph.initializer, *self._constants.values()) if c.name in needed]
         graph = helper.make_graph(nodes[::-1], source.graph.name, inputs, outputs, constants)
-        return helper.make_model(graph, opset_imports=source.opset_import, ir_version=source.ir_version)
+        model = helper.make_model(graph, opset_imports=source.opset_import, ir_version=source.ir_version)
+        return bytes(model.SerializeToString())

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import NodeProto
 
-from ccr_export.onnx_builder import Builder, Source, attributes, float_port
+from ccr_export.onnx_builder import Builder, Source, attributes, float_port, is_plain_convolution
 from ccr_export.winograd import Tiling, transforms
 from ccr_runtime.backends.cpu_graphs import CHANNELS_LAST
 
@@ -31,21 +31,20 @@ class Table:
     index: np.ndarray  # H,W: each pixel's row. Pixels may share a row, and some rows belong to none.
 
 
-def tiled_graph(model: onnx.ModelProto) -> bytes | None:
-    """The archive that `ccr_runtime.backends.cpu_graphs` reads, or None if no convolution would gain."""
+def tiled_graph(model: bytes) -> bytes | None:
+    """The archive that `ccr_runtime.backends.cpu_graphs` reads, or None for a graph too narrow to gain."""
     rewriter = _Rewriter(Source(model))
-    rewritten = rewriter.rewrite()
-    if not rewriter.arrays:
+    if not rewriter.has_wide_port():
         return None
     buffer = io.BytesIO()
-    graph = np.frombuffer(rewritten.SerializeToString(), np.uint8)
+    graph = np.frombuffer(rewriter.rewrite(), np.uint8)
     np.savez(buffer, allow_pickle=False, graph=graph, **rewriter.arrays)
     return buffer.getvalue()
 
 
 def tiling_of(source: Source, node: NodeProto) -> Tiling | None:
     """The tiles for a convolution that gains from them."""
-    if not _is_plain_convolution(source, node):
+    if not is_plain_convolution(source, node):
         return None
     settings = attributes(node)
     outputs, inputs, *kernel = source.shapes[node.input[1]]
@@ -66,17 +65,6 @@ def tiling_of(source: Source, node: NodeProto) -> Tiling | None:
     return tiling if fits and gains else None
 
 
-def _is_plain_convolution(source: Source, node: NodeProto) -> bool:
-    settings = attributes(node)
-    return (
-        node.op_type == "Conv"
-        and len(source.shapes[node.output[0]]) == 4
-        and all(map(source.is_constant, node.input[1:]))
-        and settings.get("group", 1) == 1
-        and settings.get("auto_pad", b"NOTSET") == b"NOTSET"
-    )
-
-
 def _reading_order(shape: tuple[int, ...]) -> np.ndarray:
     return np.arange(shape[0] * shape[1]).reshape(shape)
 
@@ -92,12 +80,16 @@ class _Rewriter:
         self._tables_only: set[str] = set()  # maps that have no N,C,H,W tensor yet
         self._depth_first: set[str] = set()  # maps whose channels were reordered for a pixel shuffle
 
-    def rewrite(self) -> onnx.ModelProto:
-        for name in list(self._inputs):
-            if self._is_map(name) and self._shapes[name][1] >= MIN_CHANNELS:
-                _, channels, height, width = self._shapes[name]
-                self._inputs[name] = float_port(name + CHANNELS_LAST, (1, height, width, channels))
-                self._define(name, self._from_channels_last(name + CHANNELS_LAST, name))
+    def has_wide_port(self) -> bool:
+        return any(
+            self._is_wide(port.name) for port in (*self._source.graph.input, *self._source.graph.output)
+        )
+
+    def rewrite(self) -> bytes:
+        for name in filter(self._is_wide, list(self._inputs)):
+            _, channels, height, width = self._shapes[name]
+            self._inputs[name] = float_port(name + CHANNELS_LAST, (1, height, width, channels))
+            self._define(name, self._from_channels_last(name + CHANNELS_LAST, name))
         rules = dict.fromkeys(_ELEMENTWISE, self._elementwise) | {
             "AveragePool": self._pool,
             "Conv": self._convolve,
@@ -113,7 +105,7 @@ class _Rewriter:
                     self._restore(name)
                 self._graph.nodes.append(node)
         outputs = [
-            self._output(port.name) if port.name in self._tables_only else port
+            self._output(port.name) if port.name in self._tables_only or self._is_wide(port.name) else port
             for port in self._source.graph.output
         ]
         return self._graph.finish(list(self._inputs.values()), outputs)
@@ -121,6 +113,9 @@ class _Rewriter:
     def _is_map(self, name: str) -> bool:
         shape = self._shapes.get(name, ())
         return len(shape) == 4 and shape[0] == 1 and shape[2:] != (1, 1)
+
+    def _is_wide(self, name: str) -> bool:
+        return self._is_map(name) and self._shapes[name][1] >= MIN_CHANNELS
 
     def _define(self, name: str, table: Table) -> bool:
         self._tables[name] = table
@@ -152,7 +147,7 @@ class _Rewriter:
         return self._arranged(table, _reading_order(table.index.shape), table.index.size)
 
     def _channels_last(self, name: str, output: str = "") -> str:
-        table = self._in_reading_order(self._tables[name])
+        table = self._in_reading_order(self._table(name))
         return self._graph.reshape(table.tensor, 1, *table.index.shape, table.channels, output=output)
 
     def _restore(self, name: str) -> None:
@@ -168,9 +163,9 @@ class _Rewriter:
         source, name, settings = self._source, node.output[0], attributes(node)
         tiling = tiling_of(source, node)
         pointwise = (
-            _is_plain_convolution(source, node)
+            is_plain_convolution(source, node)
             and self._is_map(name)
-            and (node.input[0] in self._tables or self._shapes[name][1] >= MIN_CHANNELS)
+            and (node.input[0] in self._tables or self._is_wide(name))
             and self._shapes[node.input[1]][2:] == (1, 1)
             and set(settings.get("strides", [1])) == {1}
             and not any(settings.get("pads", []))
@@ -192,7 +187,7 @@ class _Rewriter:
         return self._define(name, table)
 
     def _channel_order(self, name: str) -> np.ndarray:
-        """Ahead of a pixel shuffle, put each new pixel's channels together, so that the shuffle moves nothing."""
+        """Ahead of a pixel shuffle, put each new pixel's channels together: then nothing has to move."""
         order, readers = np.arange(self._shapes[name][1]), self._source.readers[name]
         is_output = any(port.name == name for port in self._source.graph.output)
         if [reader.op_type for reader in readers] != ["DepthToSpace"] or is_output:
@@ -231,7 +226,8 @@ class _Rewriter:
         if not tables or any(list(shape[2:]) not in (sides, [1, 1]) for shape in shapes):
             return False
         if any(
-            list(shape[2:]) == sides and not self._is_map(name) for name, shape in zip(node.input, shapes)
+            list(shape[2:]) == sides and not self._is_map(name)
+            for name, shape in zip(node.input, shapes, strict=True)
         ):
             return False
         unshared = [table for table in tables if len(np.unique(table.index)) == table.index.size]

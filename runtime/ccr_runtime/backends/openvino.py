@@ -17,7 +17,7 @@ _CONVERTER = "openvino.tools.ovc"
 
 
 def import_openvino() -> Any:
-    """The package without its model converter, which sends a usage event over the network as it is imported."""
+    """The package without its model converter, whose import sends a usage event over the network."""
     if "openvino" in sys.modules:
         return import_module("openvino")
     sys.modules[_CONVERTER] = None  # type: ignore[assignment]  # the package takes the ImportError in its stride
