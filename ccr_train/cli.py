@@ -47,7 +47,9 @@ def fit(
     steps: Annotated[int | None, Option(min=1, help="Steps in all, shared among the stages.")] = None,
     minutes: options.Minutes = None,
     batch: Annotated[int | None, Option(min=1, help="Faces per process. [default: 48; on a CPU, 4]")] = None,
-    rate: Annotated[float, Option(min=0, help="A factor on every learning rate.")] = 1.0,
+    rate: Annotated[
+        float, Option(min=0, callback=options.finite, help="A factor on every learning rate.")
+    ] = 1.0,
     weight: Annotated[list[str] | None, Option(help="LOSS=NUMBER; 0 turns a loss off.")] = None,
     seed: options.Seed = 0,
     check_every: Annotated[

@@ -227,7 +227,7 @@ class Trainer:
 
     @contextmanager
     def _stopping_on_signals(self) -> Iterator[None]:
-        """Ctrl-C, or a scheduler's SIGTERM, saves after the current step. A second one ends the run at once."""
+        """Ctrl-C, or a scheduler's SIGTERM, saves after the current step. A second one does not wait."""
 
         def ask_to_stop(number: int, _: object) -> None:
             self._asked_to_stop = True

@@ -126,6 +126,8 @@ def _build(config: network.NetworkConfig, base: Checkpoint | None) -> FaceEditor
     for name in config.domains:
         for parameter in _last_layer(model, name).parameters():
             nn.init.zeros_(parameter)  # a new domain starts by changing nothing
+        # Each place has a code of its own from the first step, so that edits can be drawn at once.
+        nn.init.normal_(model.domain(name).get_parameter("translator.position"), std=0.5)
     if base:
         model.load_state_dict(base.model.state_dict(), strict=False)
     return model

@@ -20,7 +20,7 @@ Terms = dict[str, Tensor]
 
 _PENALTY_WEIGHT = 0.6
 _WRONG_ATTRIBUTE_WEIGHT = 0.5
-_STYLE_PULL = 0.005  # within the pairs loss: keeps sampled and extracted styles in one space
+_STYLE_PULL = 0.02  # within the pairs loss: keeps sampled and extracted styles in one space
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class PathLosses:
         noises = self.batch[f"{name}/noise"]
         self._noises[name] = noises[:, 0]
         if name in self.trained and "pairs" in self.weights:
-            # Each donor teaches the noise whose style is nearest its own, so seeds come to differ as donors do.
+            # Each donor teaches the noise whose style is nearest its own, so seeds differ as donors do.
             domain, (count, tries, _) = self.model.domain(name), noises.shape
             with torch.no_grad():
                 extracted = domain.extractor(self.donors[name])
@@ -142,7 +142,8 @@ class PathLosses:
             return sampled
         extracted = domain.extractor(self.donors[name])
         if model is self.model:
-            self._style_gaps[name] = _l1(sampled, extracted)
+            # One way only: free to meet anywhere, both would settle on a single style for every attribute.
+            self._style_gaps[name] = _l1(sampled.detach(), extracted)
         return torch.where(self.batch[f"{name}/referenced"][:, None], extracted, sampled)
 
     def _forward_step(self, name: str) -> None:
@@ -162,7 +163,9 @@ class PathLosses:
             if (region := self._region(name)) is not None:
                 with torch.no_grad():
                     wanted = self._composite(name, before, region)
-                self._add("pairs", self._distance(after, wanted) + _STYLE_PULL * self._style_gaps[name])
+                # Squared, so that the few channels that show most are not lost in the donors' fine detail.
+                error = ((after - wanted).square().mean() + 1e-8).sqrt() / self.context.deviation
+                self._add("pairs", error + _STYLE_PULL * self._style_gaps[name])
 
     def _composite(self, name: str, before: Tensor, region: Tensor) -> Tensor:
         """The latent of a composited target."""

@@ -1,11 +1,19 @@
 """Options that `ccr-train` and `ccr-bench quality` share."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Literal
 
-from typer import Option
+from typer import BadParameter, Option
 
 from ccr_runtime.errors import UsageError
+
+
+def finite(number: float | None) -> float | None:
+    if number is not None and not math.isfinite(number):
+        raise BadParameter("it must be a finite number")
+    return number
+
 
 JUDGE_FILE = Path("ccr-judge.safetensors")
 
@@ -15,7 +23,7 @@ Domains = Annotated[
     list[str] | None,
     Option(
         "--domain",
-        help="NAME, NAME=COLUMN or NAME=ATTRIBUTE:COLUMN,... Repeat for more. [default: hair, bangs, glasses]",
+        help="NAME, NAME=COLUMN or NAME=ATTRIBUTE:COLUMN,... Repeatable. [default: hair, bangs, glasses]",
     ),
 ]
 Align = Annotated[
@@ -31,7 +39,9 @@ SkipBad = Annotated[
     bool, Option("--skip-bad", help="Leave out missing and unreadable files instead of stopping.")
 ]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1)]
-Minutes = Annotated[float | None, Option(min=0.001, help="A time budget; the schedule is fitted to it.")]
+Minutes = Annotated[
+    float | None, Option(min=0.001, callback=finite, help="A time budget; the schedule is fitted to it.")
+]
 Device = Annotated[Literal["auto", "cpu", "cuda"], Option()]
 Precision = Annotated[
     Literal["auto", "fp32", "bf16", "fp16"],

@@ -17,7 +17,7 @@ LOSSES = (*PAPER_LOSSES, "attention", "outside", "pairs", "anchor", "identity")
 BACKBONE = "timm/resnet18.a1_in1k"
 
 _SHARED = {"reconstruction": 25.0}
-_PAIRS = {"pairs": 10.0, "attention": 0.2, "outside": 2.0}
+_PAIRS = {"pairs": 10.0, "attention": 0.3, "outside": 2.0}
 _DOMAINS = {"adversarial": 1.0, "reconstruction": 2.0, "reversibility": 1.5, "style": 3.0}
 _REGIONS = {"attention": 2.0, "outside": 10.0}
 _PATHS = {"consistency": 1.0}
@@ -92,10 +92,10 @@ def plan_phases(
 
     add("encoder and generator", 1, [], _SHARED, 1e-3, 6000)
     if recipe.method == "supervised":
-        add("domains", 2, domains, _PAIRS, 5e-4, 2000 * len(domains))
+        add("domains", 2, domains, _PAIRS, 7e-4, 2000 * len(domains))
         add("paths", 3, domains, _SUPERVISED_PATHS, 5e-5, 500)
     else:
-        add("warm start", 2, warm, _PAIRS, 5e-4, 2000 * len(warm))
+        add("warm start", 2, warm, _PAIRS, 7e-4, 2000 * len(warm))
         add("domains", 2, domains, _DOMAINS | _REGIONS, 2e-4, 6000 * len(domains))
         add("paths", 3, domains, _DOMAINS | _REGIONS | _PATHS, 1e-4, 8000)
 

@@ -34,7 +34,7 @@ class Part:
         for name, parameter in live.named_parameters():
             parameter.grad = self.gradient.as_strided(parameter.shape, parameter.stride(), offset)
             offset += parameter.numel()
-            # A critic would let a fast mapper collapse; a position map has far to go from zero.
+            # A critic would let a fast mapper collapse; a position map has far to go.
             slow, fast = (
                 adversarial and name.startswith("mapper"),
                 name.endswith("position") and not adversarial,

@@ -17,7 +17,7 @@ from ccr_train.model import Config
 from ccr_train.recipe import Phase
 
 Batch = dict[str, Tensor]
-"""`faces`, `flip`, `keep` and `jitter`; and DOMAIN/`noise`, `target`, `source`, `donor`, `region` and so on."""
+"""`faces`, `flip`, `keep` and `jitter`; and DOMAIN/`noise`, `target`, `source`, `donor` and so on."""
 
 PENALTY_INTERVAL = 8
 _LONGEST_PATH = 3

@@ -50,8 +50,11 @@ def read_domain(table: Table, spec: str, attributes: list[str] | None = None) ->
     name, source = domain_name(spec), spec.partition("=")[2].strip()
     if not source:
         has_column = any(_key(heading) == _key(name) for heading, _ in table.columns)
-        if has_column or table.source.is_dir():
-            source = name if has_column else ""
+        if has_column:
+            source = name
+        elif table.source.is_dir():
+            # With folders of folders, the first level names domains and cannot be taken for attributes.
+            source = name if any(heading for heading, _ in table.columns) else ""
         else:
             source = _CELEBA.get(name.casefold(), name)
     if ":" in source:
@@ -111,7 +114,7 @@ def read_flags(table: Table, heading: str) -> Codes:
     numbers = {number[1].lstrip("+") for cell in meaning if (number := _NUMBER.fullmatch(fold(cell)))}
     if "0" in numbers and numbers - {"0", "1"}:
         raise UsageError(
-            f"{table.source}: {heading} has both 0 and -1, and either could mean no; leave unknown cells empty"
+            f"{table.source}: {heading} has both 0 and -1, and either could mean no; leave unknowns empty"
         )
     if 0 not in meaning.values():
         meaning[""] = 0  # a column of ticks

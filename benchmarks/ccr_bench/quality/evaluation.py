@@ -57,7 +57,7 @@ class Evaluation:
         latent = self.editor.encode(sources)
         plain, before = self._decode(latent), self._verdicts(sources)
         self.similarity.add("no edit", plain, sources)
-        steps = [self._step(name, rows) for name in self.order]
+        steps = [self.step(name, rows) for name in self.order]
         shown = {"source": sources}
         if not self.sheet:
             shown |= self._variety(rows[:SHOWN_FACES], latent[:SHOWN_FACES])
@@ -85,7 +85,7 @@ class Evaluation:
     def _seeds(self, rows: Rows, draw: int = 0) -> list[int]:
         return [(self.seed * 2 + draw) * len(self.faces.pixels) + int(row) for row in rows]
 
-    def _step(self, name: str, rows: Rows, draw: int = 0) -> Forward:
+    def step(self, name: str, rows: Rows, draw: int = 0) -> Forward:
         attributes = [self.editor.domains[name][code] for code in self._targets[name][rows]]
         styles = [
             self.editor.sample_style(name, attribute, seed).values
@@ -150,7 +150,7 @@ class Evaluation:
         """The same edits with two seeds and two references; returns them as columns of the sheet."""
         columns, random = {}, np.random.default_rng(self.seed)
         for name in self.order:
-            pairs = {"seed": [self._edited(latent, self._step(name, rows, draw)) for draw in (0, 1)]}
+            pairs = {"seed": [self._edited(latent, self.step(name, rows, draw)) for draw in (0, 1)]}
             pools = [self.faces.rows_of(name, code, self.faces.usable) for code in self._targets[name][rows]]
             if all(len(pool) > 1 for pool in pools):
                 references = self.faces.pixels[

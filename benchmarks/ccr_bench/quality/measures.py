@@ -30,9 +30,10 @@ def _function(module: str, name: str, **settings: Any) -> Callable[[], Function]
     return lambda: partial(getattr(import_module(module), name), **settings)
 
 
-def _on_levels(squared: bool) -> Function:
-    error = _function("torchmetrics.functional", "mean_squared_error", squared=squared)()
-    return lambda picture, reference: error(picture * 255, reference * 255)
+def _on_levels(module: str, name: str, **settings: Any) -> Function:
+    """For the measures that are defined on the 0 to 255 scale."""
+    function = _function(f"torchmetrics.functional.{module}", name, **settings)()
+    return lambda picture, reference: function(picture * 255, reference * 255)
 
 
 def _psnr() -> Function:
@@ -55,15 +56,14 @@ def _dists() -> Function:
 
 _image = partial(_function, "torchmetrics.functional.image")
 MEASURES = {
-    "MSE": Measure("lower", partial(_on_levels, squared=True)),
-    "RMSE": Measure("lower", partial(_on_levels, squared=False)),
+    "MSE": Measure("lower", partial(_on_levels, "regression", "mean_squared_error")),
+    "RMSE": Measure("lower", partial(_on_levels, "regression", "mean_squared_error", squared=False)),
     "PSNR": Measure("higher", _psnr),
     "UQI": Measure("higher", _image("universal_image_quality_index")),
     "SSIM": Measure("higher", _image("structural_similarity_index_measure", data_range=1.0)),
     "MS-SSIM": Measure("higher", _image("multiscale_structural_similarity_index_measure", data_range=1.0)),
     "VSI": Measure("higher", _function("piq", "vsi")),
-    # Its noise variance of 2 is meant for levels of 0 to 255.
-    "VIF": Measure("higher", _image("visual_information_fidelity", sigma_n_sq=2.0 / 255**2)),
+    "VIF": Measure("higher", partial(_on_levels, "image", "visual_information_fidelity")),
     "FSIM": Measure("higher", _function("piq", "fsim")),
     "GMSD": Measure("lower", _function("piq", "gmsd")),
     "LPIPS": Measure("lower", _lpips, downloads_weights=True),

@@ -74,7 +74,7 @@ def measure_quality(
     ]
     if unjudged := [name for name in labels if name not in known_specs]:
         notes.append(
-            f"no judge for {', '.join(unjudged)}, so no accuracy: run ccr-train classifier, then pass --judge"
+            f"no judge for {', '.join(unjudged)}, so no accuracy: train one with ccr-train classifier"
         )
     run: dict[str, Any] = {
         "data": str(source.data),
@@ -102,7 +102,8 @@ def _fit_judge(judge: Judge, editor: Editor) -> dict[str, str]:
         codes = {attribute.casefold(): code for code, attribute in enumerate(attributes)}
         if not all(attribute.casefold() in codes for attribute in editor.domains[own]):
             raise UsageError(
-                f"the judge's {name} is {', '.join(attributes)}, but the bundle's is {', '.join(editor.domains[own])}"
+                f"the judge's {name} is {', '.join(attributes)}, "
+                f"but the bundle's is {', '.join(editor.domains[own])}"
             )
         first = [codes[attribute.casefold()] for attribute in editor.domains[own]]
         order = [*first, *(code for code in range(len(attributes) + 1) if code not in first)]
