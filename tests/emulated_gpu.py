@@ -6,20 +6,37 @@ Work is queued until `synchronize`, as on a GPU, so a missing wait gives a wrong
 
 import ctypes
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 
 import numpy as np
+import onnx
 import triton.language as tl
-from triton.runtime.interpreter import TensorHandle
+from triton.runtime import interpreter
 
 from ccr_export.cuda import kernels
-from ccr_runtime.backends.host import cpu_graph
+from ccr_export.widen import widen
 from ccr_runtime.backends.ort_cpu import CpuSession, session_options
 from ccr_runtime.gpu.library import LibraryBackend
 from ccr_runtime.gpu.plan import Kernel
 
 GUARD = 4096  # bytes after each allocation that nothing may write
+
+# Most of the interpreter's time goes to checking each integer sum and to patching the language at each call.
+interpreter.interpreter_builder.options = replace(
+    interpreter.interpreter_builder.options, sanitize_overflow=False
+)
+_patch_language, _patched_modules = interpreter._patch_lang, set()
+
+
+def _patch_language_once(function):
+    if function.__module__ not in _patched_modules:
+        _patched_modules.add(function.__module__)
+        _patch_language(function)
+    return interpreter._LangPatchScope()
+
+
+interpreter._patch_lang = _patch_language_once
 
 
 def uncompiled(variant):
@@ -38,7 +55,7 @@ def interpret(variant, grid, addresses, batch):
     for (name, dtype, aligned), address in zip(variant["pointers"], addresses, strict=True):
         assert not (aligned and address % 16), f"{name} is promised to be aligned"
         kind = tl.str_to_ty(f"*{dtype}", None)
-        arguments[name] = tl.tensor(TensorHandle(np.array([address], np.uint64), kind), kind)
+        arguments[name] = tl.tensor(interpreter.TensorHandle(np.array([address], np.uint64), kind), kind)
     with np.errstate(all="ignore"):
         getattr(kernels, variant["function"])[grid](**arguments)
 
@@ -125,11 +142,13 @@ class EmulatedDevice:
 
 
 class CpuLibraryBackend(LibraryBackend):
-    """ONNX Runtime's CPU provider in the library's place, so that the glue kernels run between real engines."""
+    """ONNX Runtime on the CPU in the library's place, so that the glue kernels run between real engines."""
 
     def load_engines(self):
         for name in self.bundle.manifest.engines:
-            self.engines[name] = CpuSession(cpu_graph(self.bundle, name), session_options(1))
+            self.engines[name] = CpuSession(
+                widen(onnx.load_from_string(self.bundle.onnx(name))).SerializeToString(), session_options(1)
+            )
         return "CPU engines"
 
     def bind(self, engine, batch):

@@ -50,6 +50,8 @@ def tiny_model(domains=DOMAINS, seed=0, **sizes):
         for name, parameter in model.named_parameters():
             if name.endswith("position"):
                 parameter.normal_(std=0.2)
+            elif "affine" in name:  # or a long path grows without bound
+                parameter.mul_(0.4)
             elif name.endswith("weight") and "translator" not in name:
                 parameter.mul_(1.35)
     return model

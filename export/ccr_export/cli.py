@@ -76,7 +76,7 @@ def export_command(
         bundle = build_from_onnx(out, targets, report)
     else:
         with needs_extra("cpu"):
-            import onnxruntime  # noqa: F401 - it verifies the export
+            import ccr_runtime.backends.ort_cpu  # noqa: F401 - it verifies the export
         with needs_extra("export"):
             from ccr_export.export import export
             from ccr_train.checkpoint import EMBEDDED, load_checkpoint
@@ -96,10 +96,12 @@ def _architecture(name: str) -> int:
 
 def _print_table(bundle: Bundle, scores: dict[str, dict[str, float]]) -> None:
     table = Table(
-        box=None, caption="error: PSNR against the checkpoint; higher is closer" if scores else None
+        box=None,
+        pad_edge=False,
+        caption="error: PSNR against the checkpoint; higher is closer" if scores else None,
     )
-    table.add_column("file", overflow="fold")
-    for heading in ("MB", *(f"{name}, dB" for name in scores)):
+    table.add_column("file", no_wrap=True)
+    for heading in ("MB", *(f"{name}\ndB" for name in scores)):
         table.add_column(heading, justify="right")
 
     def add(label: str, paths: list[str], checked: str) -> None:
@@ -118,7 +120,9 @@ def _print_table(bundle: Bundle, scores: dict[str, dict[str, float]]) -> None:
     for name in next(iter(scores.values()), {}):
         if name not in manifest.engines:
             add(name, [], name)
-    Console().print(table)
+    console = Console()
+    console.width = max(console.width, 100)
+    console.print(table)
 
 
 def _decibels(score: float | None) -> str:

@@ -1,9 +1,11 @@
 """A checkpoint -> a verified bundle."""
 
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from itertools import chain
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from ccr_export.builds import Report
@@ -37,12 +39,12 @@ def export(
     targets: Targets,
     report: Report,
 ) -> tuple[Bundle, dict[str, Scores]]:
-    """Add `domains` (None for all) to the bundle in `folder`. Return it with each checked backend's scores."""
+    """Add `domains` (None for all) to the bundle. Return it with each checked backend's scores."""
     known = checkpoint.model.config.domains
     wanted = known if domains is None else {find_name(name, known, "domain") for name in domains}
     chosen = [name for name in known if name in wanted]
-    reference = Reference(checkpoint.model)
-    with editing(folder) as writer:
+    with _one_torch_thread(), editing(folder) as writer:
+        reference = Reference(checkpoint.model)
         kept = _kept_manifest(writer, checkpoint, precision, chosen, everything=domains is None)
         manifest = _write_sources(writer, checkpoint, reference, precision, chosen, kept, report)
         bundle = build_targets(writer, Bundle(folder, manifest), targets, report)
@@ -59,12 +61,23 @@ def export(
     return bundle, scores
 
 
+@contextmanager
+def _one_torch_thread() -> Iterator[None]:
+    """The checks run side by side instead: spinning thread pools slow tenfold on a busy machine."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def _weights(checkpoint: Checkpoint, module: nn.Module) -> Weights:
     provenance = checkpoint.provenance
     return Weights(fingerprint(module.state_dict()), provenance.origin, provenance.licence)
 
 
-def _shared_weights(checkpoint: Checkpoint) -> Weights:
+def shared_weights(checkpoint: Checkpoint) -> Weights:
     return _weights(checkpoint, nn.ModuleList([checkpoint.model.encoder, checkpoint.model.generator]))
 
 
@@ -76,11 +89,12 @@ def _kept_manifest(
     if previous is None or (everything and not _other_domains(previous, chosen)):
         return None
     if (
-        previous.weights.sha256 != _shared_weights(checkpoint).sha256
+        previous.weights.sha256 != shared_weights(checkpoint).sha256
         or previous.size != checkpoint.model.config.size
     ):
         raise BundleError(
-            f"{', '.join(chosen)}: trained on another E and G than those in {writer.folder}; choose another --out"
+            f"{', '.join(chosen)}: trained on another E and G than those in {writer.folder}; "
+            "choose another --out"
         )
     if previous.precision != precision:
         remedy = "add --fp16" if previous.precision == "fp16" else "drop --fp16"
@@ -107,20 +121,14 @@ def _write_sources(
     model = checkpoint.model
     others = _other_domains(kept, chosen) if kept else []
     domains = {name: kept.domains[name] for name in others} if kept else {}
-    engines = {}
-    for name in (
-        ENCODER,
-        GENERATOR,
-        *(name for domain in (*others, *chosen) for name in domain_engines(domain)),
-    ):
-        if kept and not any(name in domain_engines(domain) for domain in chosen):
-            engines[name] = kept.engines[name]
-        else:
-            report(f"exporting {name}")
-            graph = to_onnx(model, reference.parts[name], precision)
-            engines[name] = Engine(
-                writer.add(f"{name}.onnx", graph.SerializeToString()), *describe_ports(graph)
-            )
+    shared = [ENCODER, GENERATOR]
+    fresh = [*([] if kept else shared), *(name for domain in chosen for name in domain_engines(domain))]
+    report(f"exporting {len(fresh)} ONNX graphs")
+    engines = dict(kept.engines) if kept else {}
+    for name, graph in to_onnx(
+        model.config, {name: reference.parts[name] for name in fresh}, precision
+    ).items():
+        engines[name] = Engine(writer.add(f"{name}.onnx", graph.SerializeToString()), *describe_ports(graph))
     for name in chosen:
         probe = writer.add(f"probes/{name}.npz", reference.domain_probe(name))
         domains[name] = Domain(
@@ -136,7 +144,7 @@ def _write_sources(
     if kept:
         weights, shared_probe, detector = kept.weights, kept.probe, kept.detector
     else:
-        weights = _shared_weights(checkpoint)
+        weights = shared_weights(checkpoint)
         shared_probe = writer.add("probes/shared.npz", reference.shared_probe())
         detector = {
             name: writer.add(f"detector/{name}.onnx", graph) for name, graph in detector_files().items()
@@ -148,7 +156,7 @@ def _write_sources(
             weights=weights,
             order=tuple(order),
             domains={name: domains[name] for name in order},
-            engines=engines,
+            engines={name: engines[name] for name in (*shared, *chain(*map(domain_engines, order)))},
             probe=shared_probe,
             detector=detector,
             builds=writer.previous.builds if writer.previous else (),

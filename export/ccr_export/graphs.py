@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import onnx
 import onnxscript.optimizer
 import torch
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 from torch import Tensor, nn
 
 from ccr_runtime import manifest
 from ccr_runtime.manifest import Port, Precision
-from ccr_train.model import FaceEditor
+from ccr_train.model import Config, FaceEditor
 
 OPSET = 18
 # Styles are tiny and are handed from engine to engine by the host, so they stay FP32 in every bundle.
@@ -54,68 +54,106 @@ def parts(model: FaceEditor) -> dict[str, Part]:
     return found
 
 
-class _InPrecision(nn.Module):
-    def __init__(self, part: Part, dtype: torch.dtype) -> None:
+class _SideBySide(nn.Module):
+    """Several parts as one module, because each call of the exporter costs a second before it starts."""
+
+    def __init__(self, parts: list[Part], dtype: torch.dtype) -> None:
         super().__init__()
-        self.net = copy.deepcopy(part.module).to(dtype)
+        self.nets = nn.ModuleList(copy.deepcopy(part.module).to(dtype) for part in parts)
         self.dtype = dtype
-        self.returns_style = part.outputs == ("style",)
+        self.returns_style = [part.outputs == ("style",) for part in parts]
 
-    def forward(self, *inputs: Tensor) -> object:
-        result = self.net(*(value.to(self.dtype) for value in inputs))
-        return result.float() if self.returns_style else result
-
-
-def to_onnx(model: FaceEditor, part: Part, precision: Precision) -> onnx.ModelProto:
-    module = _InPrecision(part, torch.float16 if precision == "fp16" else torch.float32).eval()
-    settings = {key: value for key, value in vars(model.config).items() if key != "domains"}
-    structure = repr((settings, module, part.inputs, precision))
-    if structure not in _traced:
-        _traced[structure] = _trace(module, part)
-    graph = copy.deepcopy(_traced[structure])
-    weights = module.state_dict()
-    for tensor in graph.graph.initializer:
-        if tensor.name in weights:
-            tensor.CopyFrom(numpy_helper.from_array(weights[tensor.name].numpy(), tensor.name))
-    with _quiet():
-        graph = onnxscript.optimizer.optimize(graph)
-    return graph
+    def forward(self, inputs: list[list[Tensor]]) -> list[object]:
+        results = []
+        for net, values, returns_style in zip(self.nets, inputs, self.returns_style, strict=True):
+            result = net(*(value.to(self.dtype) for value in values))
+            results.append(result.float() if returns_style else result)
+        return results
 
 
-def _trace(module: _InPrecision, part: Part) -> onnx.ModelProto:
-    examples = tuple(
-        torch.zeros(2, *shape, dtype=torch.float32 if name in _ALWAYS_FP32 else module.dtype)
-        for name, shape in part.inputs.items()
-    )
+def to_onnx(config: Config, wanted: dict[str, Part], precision: Precision) -> dict[str, onnx.ModelProto]:
+    dtype = torch.float16 if precision == "fp16" else torch.float32
+    settings = {key: value for key, value in vars(config).items() if key != "domains"}
+    structures = {name: repr((settings, part, precision)) for name, part in wanted.items()}
+    untraced = {structures[name]: part for name, part in wanted.items() if structures[name] not in _traced}
+    if untraced:
+        _traced.update(zip(untraced, _trace(list(untraced.values()), dtype), strict=True))
+    graphs = {}
+    for name, part in wanted.items():
+        graph, weights = copy.deepcopy(_traced[structures[name]]), part.module.state_dict()
+        for tensor in graph.graph.initializer:
+            if tensor.name in weights:
+                tensor.CopyFrom(numpy_helper.from_array(weights[tensor.name].to(dtype).numpy(), tensor.name))
+        with _quiet():
+            graphs[name] = onnxscript.optimizer.optimize(graph)
+    return graphs
+
+
+def _trace(parts: list[Part], dtype: torch.dtype) -> list[onnx.ModelProto]:
+    examples = [
+        [
+            torch.zeros(2, *shape, dtype=torch.float32 if name in _ALWAYS_FP32 else dtype)
+            for name, shape in part.inputs.items()
+        ]
+        for part in parts
+    ]
     batch = torch.export.Dim("batch")
     with _quiet():
         program = torch.onnx.export(
-            module,
-            examples,
-            input_names=list(part.inputs),
-            output_names=list(part.outputs),
-            dynamic_shapes=(tuple({0: batch} for _ in examples),),
+            _SideBySide(parts, dtype).eval(),
+            (examples,),
+            input_names=[f"nets.{index}.{name}" for index, part in enumerate(parts) for name in part.inputs],
+            output_names=[
+                f"nets.{index}.{name}" for index, part in enumerate(parts) for name in part.outputs
+            ],
+            dynamic_shapes=([[{0: batch} for _ in inputs] for inputs in examples],),
             opset_version=OPSET,
-            optimize=False,  # folding constants now would bake this domain's weights in
+            optimize=False,  # folding constants now would bake one domain's weights in
             verbose=False,
         )
     assert program is not None
-    graph: onnx.ModelProto = program.model_proto
-    body = graph.graph
-    # The exporter's notes hold stack traces with local paths, and would make equal exports differ.
-    for annotated in (
-        graph,
-        body,
-        *body.node,
-        *body.input,
-        *body.output,
-        *body.value_info,
-        *body.initializer,
-    ):
-        del annotated.metadata_props[:]
-    for port in (*body.input, *body.output):
+    joint = program.model_proto
+    return [_cut_out(joint, f"nets.{index}.") for index in range(len(parts))]
+
+
+def _cut_out(joint: onnx.ModelProto, prefix: str) -> onnx.ModelProto:
+    """One part's graph, named the same whatever it was traced beside.
+
+    The exporter's notes are left behind: they hold stack traces with local paths.
+    """
+    inputs, outputs = (
+        [port for port in side if port.name.startswith(prefix)]
+        for side in (joint.graph.input, joint.graph.output)
+    )
+    needed, nodes = {port.name for port in outputs}, []
+    for node in reversed(joint.graph.node):
+        if needed.intersection(node.output):
+            needed.update(filter(None, node.input))
+            nodes.append(node)
+    names = {name: name.removeprefix(prefix) for name in needed if name.startswith(prefix)} | {"": ""}
+
+    def renamed(name: str) -> str:
+        return names.setdefault(name, f"value{len(names)}")
+
+    def described(value: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
+        return helper.make_value_info(renamed(value.name), value.type)
+
+    graph = helper.make_graph([], "ccr", list(map(described, inputs)), list(map(described, outputs)))
+    for index, node in enumerate(reversed(nodes)):
+        ends = [list(map(renamed, side)) for side in (node.input, node.output)]
+        graph.node.append(helper.make_node(node.op_type, ends[0], ends[1], f"{node.op_type}{index}"))
+        graph.node[-1].attribute.extend(node.attribute)
+    for weight in joint.graph.initializer:
+        if weight.name in needed:
+            graph.initializer.append(
+                numpy_helper.from_array(numpy_helper.to_array(weight), renamed(weight.name))
+            )
+    graph.value_info.extend(described(value) for value in joint.graph.value_info if value.name in needed)
+    for port in (*graph.input, *graph.output):
         port.type.tensor_type.shape.dim[0].dim_param = "batch"
-    return graph
+    return helper.make_model(
+        graph, opset_imports=joint.opset_import, ir_version=joint.ir_version, producer_name="ccr"
+    )
 
 
 @contextmanager

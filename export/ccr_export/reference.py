@@ -11,6 +11,7 @@ from ccr_export.graphs import parts
 from ccr_runtime.backends.base import Backend, Edit
 from ccr_runtime.backends.host import HostBackend
 from ccr_runtime.errors import BundleError
+from ccr_runtime.fusion import check_finite
 from ccr_runtime.photos.samples import ALIGNED_PORTRAIT
 from ccr_runtime.steps import noise
 from ccr_train.model import FaceEditor
@@ -36,7 +37,7 @@ class Reference(HostBackend):
 
     @torch.inference_mode()
     def infer(self, engine: str, *inputs: np.ndarray) -> Sequence[np.ndarray]:
-        result = self.parts[engine].module(*map(torch.tensor, inputs))
+        result = self.parts[engine].module(*(torch.tensor(check_finite(values)) for values in inputs))
         outputs = [output.numpy() for output in (result if isinstance(result, tuple) else (result,))]
         if not all(np.isfinite(output).all() for output in outputs):
             raise BundleError(f"the checkpoint's {engine} gives non-finite values; its training diverged")

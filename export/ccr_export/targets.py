@@ -32,13 +32,13 @@ def build_targets(writer: BundleWriter, bundle: Bundle, targets: Targets, report
 
 
 def runnable_backends(bundle: Bundle, report: Report) -> Iterator[tuple[str, Backend]]:
-    """The backends that this machine can check the bundle on."""
+    """The backends that can check the bundle here. Each takes one thread, as checks run side by side."""
     built = {build.target for build in bundle.manifest.builds}
     for label, (name, options) in reversed(variants(bundle).items()):
         if name == "tensorrt" and name not in built:
             continue  # loading it would build engines that nobody asked for
         try:
-            backend = create_backend(name, bundle, Options(**options))
+            backend = create_backend(name, bundle, Options(threads=1, **options))
         except BackendError as error:
             if name == "onnxruntime-cpu" and not isinstance(error.__cause__, ImportError):
                 raise  # the reference backend must load

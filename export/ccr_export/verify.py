@@ -1,18 +1,18 @@
 """Comparing a bundle with its checkpoint, in pictures: each engine alone, then long paths."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
 import numpy as np
 import onnx
-import onnxruntime
 
 from ccr_export.reference import Reference
 from ccr_export.widen import round_like_fp16
 from ccr_runtime import manifest
 from ccr_runtime.backends.base import Backend, Edit
-from ccr_runtime.backends.host import HostBackend
-from ccr_runtime.backends.ort_cpu import CpuSession, session_options
+from ccr_runtime.backends.host import HostBackend, usable_cores
+from ccr_runtime.backends.ort_cpu import CpuSession, onnxruntime, session_options
 from ccr_runtime.bundle import Bundle
 from ccr_runtime.errors import BackendError, BundleError
 from ccr_runtime.fusion import psnr, to_levels
@@ -31,7 +31,7 @@ class TrueFp16(HostBackend):
     def __init__(self, bundle: Bundle) -> None:
         self._bundle = bundle
         self._sessions: dict[str, CpuSession] = {}
-        self._options = session_options(None)
+        self._options = session_options(1)
         self._options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
 
     def infer(self, engine: str, *inputs: np.ndarray) -> Sequence[np.ndarray]:
@@ -73,22 +73,32 @@ class Verifier:
     def _pictures(self, backend: Backend) -> dict[str, np.ndarray]:
         """In an engine's picture, that engine alone runs on `backend` and the checkpoint does the rest."""
         reference = self._reference
+
+        def of_domain(domain: str, attribute: int) -> dict[str, np.ndarray]:
+            mapped, exact = (reference.styles(domain, by)[[attribute]] for by in (backend, reference))
+            extracted = backend.extract_style(domain, reference.face)
+            return {
+                manifest.mapper(domain): reference.edited_picture(domain, mapped),
+                manifest.extractor(domain): reference.edited_picture(domain, extracted),
+                manifest.translator(domain): reference.edited_picture(domain, exact, backend),
+            }
+
+        def of_path(face: np.ndarray) -> np.ndarray:
+            return np.asarray(backend.run(face, self._path(backend, face), False, None))
+
         pictures = {
             manifest.ENCODER: reference.decode(backend.encode(reference.face)),
             manifest.GENERATOR: backend.decode(reference.latent),
         }
-        for domain, attribute in self._attributes.items():
-            mapped, exact = (reference.styles(domain, by)[[attribute]] for by in (backend, reference))
-            extracted = backend.extract_style(domain, reference.face)
-            pictures[manifest.mapper(domain)] = reference.edited_picture(domain, mapped)
-            pictures[manifest.extractor(domain)] = reference.edited_picture(domain, extracted)
-            pictures[manifest.translator(domain)] = reference.edited_picture(domain, exact, backend)
-        pictures = {name: to_levels(picture) for name, picture in pictures.items()}
-        for name, face in self._faces.items():
-            pictures[f"{PATH_STEPS} steps, {name}"] = backend.run(
-                face, self._path(backend, face), False, None
-            )
-        return pictures
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            paths = {
+                f"{PATH_STEPS} steps, {name}": pool.submit(of_path, face)
+                for name, face in self._faces.items()
+            }
+            for found in pool.map(of_domain, self._attributes, self._attributes.values()):
+                pictures |= found
+        levels = {name: to_levels(picture) for name, picture in pictures.items()}
+        return levels | {name: path.result() for name, path in paths.items()}
 
     def _path(self, backend: Backend, face: np.ndarray) -> list[Edit]:
         """Rounds of forward steps through the domains, each followed by a round of reverse steps."""

@@ -1,5 +1,6 @@
 """Batches of aligned faces, on the host or on a GPU."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,6 +36,23 @@ Faces = np.ndarray | GpuFaces
 
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape[1] * shape[2] * shape[3], shape[2] * shape[3], shape[3], 1
+
+
+def overlap(first: Faces, second: Faces) -> bool:
+    """Whether two batches on the same device may share memory."""
+    if isinstance(first, GpuFaces) and isinstance(second, GpuFaces):
+        (low, high), (other_low, other_high) = _bounds(first), _bounds(second)
+        return low <= other_high and other_low <= high
+    return np.may_share_memory(first, second)  # type: ignore[arg-type]
+
+
+def _bounds(faces: GpuFaces) -> tuple[int, int]:
+    if faces.strides is None:
+        return faces.address, faces.address + math.prod(faces.shape) - 1
+    reaches = [(extent - 1) * stride for extent, stride in zip(faces.shape, faces.strides, strict=True)]
+    return faces.address + sum(min(reach, 0) for reach in reaches), faces.address + sum(
+        max(reach, 0) for reach in reaches
+    )
 
 
 def as_faces(array: Any, size: int, stream: int | None = None) -> Faces:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from ccr_runtime.arrays import Faces, GpuFaces, as_faces
+from ccr_runtime.arrays import Faces, GpuFaces, as_faces, overlap
 from ccr_runtime.backends import choose_backend
 from ccr_runtime.backends.base import Backend, Edit, Options
 from ccr_runtime.bundle import Bundle
@@ -91,6 +91,11 @@ class Editor:
         if not len(batch):
             return faces if out is None else out
         edits = [self._edit(step, len(batch), batch, stream) for step in steps]
+        if target is not None and out is not faces and overlap(batch, target):
+            # A chunk's result would land on faces that have not been read yet.
+            if not isinstance(batch, np.ndarray):
+                raise UsageError("`out` may be the input itself, but may not overlap it otherwise")
+            batch = batch.copy()
         edited = engines.run(batch, edits, through_pixels, target)
         return edited if out is None else out
 

@@ -11,7 +11,7 @@ PROVIDER = "CUDAExecutionProvider"
 
 
 def cuda_session(graph: bytes, ordinal: int, stream: int | None = None) -> Any:
-    import onnxruntime
+    from ccr_runtime.backends.ort_cpu import onnxruntime
 
     if PROVIDER not in onnxruntime.get_available_providers():
         raise BackendError(
@@ -40,7 +40,7 @@ class OrtCudaBackend(LibraryBackend):
     uses_graphs = False  # it allocates while it runs, which a capture forbids
 
     def load_engines(self) -> str:
-        import onnxruntime
+        from ccr_runtime.backends.ort_cpu import onnxruntime
 
         if PROVIDER in onnxruntime.get_available_providers():
             onnxruntime.preload_dlls()  # finds the CUDA and cuDNN that pip installed

@@ -1,0 +1,1 @@
+"""Timing a bundle beside what a user could run instead."""
