@@ -1,6 +1,7 @@
 """The graphs that CPU backends run."""
 
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 from ccr_export.builds import Builds
@@ -20,11 +21,16 @@ def build_cpu_targets(builds: Builds, int8: bool, calibration: Path | None) -> N
         if engine in heavy and not bundle.find_build(CPU_TARGET, engine, TILED):
             _put_tiled(builds, CPU_TARGET, engine, bundle.onnx(engine))
 
-    missing = [engine for engine in heavy if not bundle.find_build(INT8_TARGET, engine)]
-    if int8 and (missing or calibration):
-        _build_int8(builds, missing or heavy, calibration)
-    elif missing and any(build.target == INT8_TARGET for build in builds.earlier):
-        builds.report(f"not in INT8, since --int8 was not given: {', '.join(missing)}")
+    current = {engine: build for engine in heavy if (build := bundle.find_build(INT8_TARGET, engine))}
+    incomplete = len(current) < len(heavy)
+    if int8:
+        with needs_extra("openvino"):
+            import_module("ccr_runtime.backends.openvino")  # nothing else could run or check the graphs
+    if (incomplete and (int8 or current)) or calibration:
+        kept = {engine: bundle.read(build.file) for engine, build in current.items() if incomplete}
+        _build_int8(builds, heavy, kept, calibration)
+    elif incomplete and any(build.target == INT8_TARGET for build in builds.earlier):
+        builds.report("the INT8 graphs were of other weights and are gone; add --int8 for new ones")
 
 
 def _heavy_engines(manifest: Manifest) -> list[str]:
@@ -47,17 +53,15 @@ def _put_tiled(builds: Builds, target: str, engine: str, graph: bytes) -> None:
         builds.put(target, engine, "npz", archive, TILED)
 
 
-def _build_int8(builds: Builds, engines: list[str], calibration: Path | None) -> None:
-    with needs_extra("openvino"):
-        import ccr_runtime.backends.openvino  # noqa: F401 - the graphs must not go unchecked
+def _build_int8(builds: Builds, engines: list[str], kept: dict[str, bytes], calibration: Path | None) -> None:
     with needs_extra("cpu"):
-        import ccr_runtime.backends.ort_cpu  # noqa: F401, RUF100 - it runs the calibration
+        import_module("ccr_runtime.backends.ort_cpu")  # it runs the calibration
     with needs_extra("export"):
         from ccr_export.calibration import calibration_faces
         from ccr_export.int8 import quantised_graphs
     bundle = builds.bundle
     faces = calibration_faces(calibration, bundle.manifest.size)
     builds.report(f"calibrating INT8 on {f'{len(faces)} faces' if calibration else 'the embedded portrait'}")
-    for engine, graph in quantised_graphs(bundle, engines, faces, builds.report).items():
+    for engine, graph in quantised_graphs(bundle, engines, kept, faces, builds.report).items():
         builds.put(INT8_TARGET, engine, "onnx", graph)
         _put_tiled(builds, INT8_TARGET, engine, graph)

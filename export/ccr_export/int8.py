@@ -1,27 +1,28 @@
 """Choosing which layers of a bundle can run in INT8, by what each does to the final picture."""
 
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from ccr_export.builds import Report
+from ccr_export.calibration import calibration_faces
 from ccr_export.quantise import Quantiser
 from ccr_runtime import manifest
 from ccr_runtime.backends.base import LOW_PRECISION_FLOOR_DB, Edit
 from ccr_runtime.backends.host import HostBackend, cpu_graph
 from ccr_runtime.backends.ort_cpu import CpuSession, session_options
 from ccr_runtime.bundle import Bundle
-from ccr_runtime.fusion import psnr, to_levels
+from ccr_runtime.fusion import psnr, to_faces, to_levels
 from ccr_runtime.steps import noise
 
 PATH_STEPS = 10
-PATH_TARGET_DB = LOW_PRECISION_FLOOR_DB + 4  # the margin is for faces unlike the calibration's
+PATH_TARGET_DB = LOW_PRECISION_FLOOR_DB + 3  # the margin is for faces unlike the calibration's
 # Each engine has its own allowance, so that a domain can be added without changing the others.
 SHARED_TARGET_DB = 52.0
 STEP_TARGET_DB = 55.0
-TIGHTENING_DB = 3.0
 TRIAL_FACES = 2  # on which each layer is tried alone
-CHECKED_FACES = 6  # on which whole paths are checked
+CHECKED_FACES = 4  # on which whole paths are checked
 
 
 class _Simulation(HostBackend):
@@ -41,6 +42,9 @@ class _Simulation(HostBackend):
         sessions = {name: CpuSession(graph, options) for name, graph in graphs.items()}
         return _Simulation(self.sessions | sessions)
 
+    def taking(self, engine: str, other: "_Simulation") -> "_Simulation":
+        return _Simulation(self.sessions | {engine: other.sessions[engine]})
+
 
 class _Observer(_Simulation):
     def __init__(self, exact: _Simulation, quantisers: dict[str, Quantiser]) -> None:
@@ -52,70 +56,93 @@ class _Observer(_Simulation):
         return self._quantisers[engine].observe(outputs) if engine in self._quantisers else outputs
 
 
+@dataclass(frozen=True)
+class _Case:
+    face: np.ndarray
+    path: list[Edit]
+    expected: np.ndarray
+
+    @property
+    def engines(self) -> list[str]:
+        domains = dict.fromkeys(edit.domain for edit in self.path)
+        return [manifest.ENCODER, manifest.GENERATOR, *map(manifest.translator, domains)]
+
+    def holds(self, backend: _Simulation) -> bool:
+        return self.score(backend) >= PATH_TARGET_DB
+
+    def score(self, backend: _Simulation) -> float:
+        return psnr(backend.run(self.face, self.path, False, None), self.expected)
+
+
 def quantised_graphs(
-    bundle: Bundle,
-    engines: Collection[str],
-    faces: np.ndarray,
-    report: Report,
+    bundle: Bundle, engines: Collection[str], kept: dict[str, bytes], faces: np.ndarray, report: Report
 ) -> dict[str, bytes]:
-    """`engines` with as much arithmetic in INT8 as they can bear."""
+    """`engines` with as much arithmetic in INT8 as they can bear.
+
+    Those in `kept` are in INT8 already. They are made again only if they cannot carry the others' edits.
+    """
     graphs = {engine: cpu_graph(bundle, engine) for engine in bundle.manifest.engines}
     exact = _Simulation({}).replacing(graphs)
     quantisers = {engine: Quantiser(graphs[engine]) for engine in engines}
-    faces = np.concatenate([faces, np.zeros_like(faces[:1]), np.full_like(faces[:1], 255)])[:, None]
-    paths = [list(_path(bundle, exact, face, seed)) for seed, face in enumerate(faces)]
-    observer = _Observer(exact, quantisers)
-    expected = []
-    for face, path in zip(faces, paths, strict=True):
-        latent = observer.encode(face)
-        for step, edit in enumerate(path, start=1):
-            latent, _ = observer.translate(latent, edit)
-            if step % len(bundle.manifest.order) == 0:
-                observer.decode(latent)
-        expected.append(to_levels(observer.decode(latent)))
+    cases = _calibrate(bundle, _Observer(exact, quantisers), faces)
+    base = exact.replacing(kept)
+    if kept and not all(case.holds(base) for case in cases):
+        report(
+            "the earlier INT8 ranges are too narrow for the new edits, so every engine is calibrated again"
+        )
+    elif kept:
+        quantisers = {engine: one for engine, one in quantisers.items() if engine not in kept}
 
-    errors = {}
+    choices = {}
     for engine, quantiser in quantisers.items():
         report(f"trying each layer of {engine} in INT8")
-        errors[engine] = _layer_errors(bundle, exact, engine, quantiser, faces[:TRIAL_FACES])
+        errors = _layer_errors(bundle, exact, engine, quantiser, faces[:TRIAL_FACES, None])
+        choices[engine] = _choose(engine, quantiser.work, errors)
+    trial = base.replacing({name: one.graph(choices[name]) for name, one in quantisers.items()})
+    for case in cases:
+        while (suspects := [name for name in case.engines if choices.get(name)]) and not case.holds(trial):
+            worst = min(suspects, key=lambda name: case.score(exact.taking(name, trial)))
+            del choices[worst][len(choices[worst]) * 4 // 5 :]
+            trial = trial.replacing({worst: quantisers[worst].graph(choices[worst])})
+    for name, one in quantisers.items():
+        report(f"{name}: {len(choices[name])} of {len(one.work)} wide convolutions in INT8")
+    return {name: one.graph(choices[name]) for name, one in quantisers.items()}
 
-    checked = {*range(min(CHECKED_FACES, len(faces))), len(faces) - 2, len(faces) - 1}
-    extra_db = 0.0
-    while True:
-        chosen = {name: _choose(name, one.work, errors[name], extra_db) for name, one in quantisers.items()}
-        result = {name: quantisers[name].graph(layers) for name, layers in chosen.items()}
-        trial = exact.replacing(result)
-        scores = (psnr(_picture(trial, faces[i], paths[i]), expected[i]) for i in checked)
-        if extra_db > 60 or all(score >= PATH_TARGET_DB for score in scores):
-            break
-        extra_db += TIGHTENING_DB
-    for name, layers in chosen.items():
-        report(f"{name}: {len(layers)} of {len(errors[name])} wide convolutions in INT8")
-    return result
+
+def _calibrate(bundle: Bundle, observer: _Observer, faces: np.ndarray) -> list[_Case]:
+    """Run short paths on every face, and long ones on the hardest. Return those to check the result on."""
+
+    def observe(face: np.ndarray, domains: Sequence[str], steps: int, seed: int) -> _Case:
+        path, latent = list(_path(bundle, observer, face, domains, steps, seed)), observer.encode(face)
+        for step, edit in enumerate(path):
+            latent, _ = observer.translate(latent, edit)
+            if step == len(domains) - 1:
+                observer.decode(latent)
+        return _Case(face, path, to_faces(to_levels(observer.decode(latent))))
+
+    order, portrait = bundle.manifest.order, calibration_faces(None, bundle.manifest.size)[:1]
+    short = [observe(face[None], order, len(order) + 1, seed) for seed, face in enumerate(faces)]
+    extremes = (portrait, np.zeros_like(portrait), np.full_like(portrait, 255))
+    rounds = dict.fromkeys([order, *((domain,) for domain in order)])
+    long = [observe(face, some, PATH_STEPS, seed) for some in rounds for seed, face in enumerate(extremes)]
+    return long + short[:CHECKED_FACES]
 
 
 def _style(bundle: Bundle, exact: _Simulation, domain: str, seed: int) -> np.ndarray:
-    count = len(bundle.manifest.domains[domain].attributes)
-    attribute = np.eye(count, dtype=np.float32)[[seed % count]]
+    attributes = len(bundle.manifest.domains[domain].attributes)
+    attribute = np.eye(attributes, dtype=np.float32)[[seed % attributes]]
     return exact.map_style(domain, noise(domain, seed, bundle.manifest.noise_dim)[None], attribute)
 
 
-def _path(bundle: Bundle, exact: _Simulation, face: np.ndarray, seed: int) -> Iterator[Edit]:
-    """Rounds through the domains, forward and reverse in turn, from a different domain for each face."""
-    order = bundle.manifest.order
-    for step in range(max(PATH_STEPS, len(order))):
-        round_number, domain = step // len(order), order[(seed + step) % len(order)]
-        if round_number % 2:
-            yield Edit(domain, exact.extract_style(domain, face), 1.0)
-        else:
-            yield Edit(domain, _style(bundle, exact, domain, seed + round_number // 2), 1.0)
-
-
-def _picture(backend: _Simulation, face: np.ndarray, path: list[Edit]) -> np.ndarray:
-    latent = backend.encode(face)
-    for edit in path:
-        latent, _ = backend.translate(latent, edit)
-    return to_levels(backend.decode(latent))
+def _path(
+    bundle: Bundle, exact: _Simulation, face: np.ndarray, domains: Sequence[str], steps: int, seed: int
+) -> Iterator[Edit]:
+    """Rounds through the domains, forward and reverse in turn. The seed also picks the first domain."""
+    own = {domain: exact.extract_style(domain, face) for domain in domains}
+    for step in range(steps):
+        round_number, domain = step // len(domains), domains[(seed + step) % len(domains)]
+        style = own[domain] if round_number % 2 else _style(bundle, exact, domain, seed + round_number // 2)
+        yield Edit(domain, style, 1.0)
 
 
 def _layer_errors(
@@ -139,10 +166,10 @@ def _layer_errors(
     return errors
 
 
-def _choose(engine: str, work: dict[str, int], errors: dict[str, float], extra_db: float) -> list[str]:
-    """The layers that save most work for their error, until the engine's allowance is spent."""
+def _choose(engine: str, work: dict[str, int], errors: dict[str, float]) -> list[str]:
+    """The layers that save most work for their error, best first, until the engine's allowance is spent."""
     target_db = SHARED_TARGET_DB if engine in (manifest.ENCODER, manifest.GENERATOR) else STEP_TARGET_DB
-    allowance, chosen = 10 ** (-(target_db + extra_db) / 10), []
+    allowance, chosen = 10 ** (-target_db / 10), []
     for layer in sorted(work, key=lambda name: errors[name] / work[name]):
         if errors[layer] <= allowance:
             allowance -= errors[layer]

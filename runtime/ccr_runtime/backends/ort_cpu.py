@@ -15,7 +15,7 @@ from ccr_runtime.bundle import Bundle
 # Official builds upload usage events unless this is set before they start (onnxruntime/Privacy.md).
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-import onnxruntime
+import onnxruntime as onnxruntime  # the one place that imports it
 
 
 def session_options(threads: int | None) -> Any:
