@@ -15,7 +15,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 from ccr_runtime import Editor, Forward
 from ccr_runtime.photos.detection import largest
 from ccr_runtime.photos.pasting import Placement
-from ccr_runtime.photos.patches import apply_patches
+from ccr_runtime.photos.patches import paste
 from ccr_runtime.photos.picture import Picture
 from ccr_runtime.photos.reading import read_photo
 from ccr_runtime.photos.subject import face_finder
@@ -77,9 +77,9 @@ def _run_stages(editor: Editor, content: bytes, steps: list[Forward], timed: _St
             attentions.append(attention[0])
         after = editor.decode(latent)
     with timed("paste"):
-        edited = apply_patches(photo, placement.patches(after[0] - before[0], np.max(attentions, axis=0)))
+        tiles = paste(photo, placement.patches(after[0] - before[0], np.max(attentions, axis=0)))
     with timed("encode"):
-        Picture(edited).encode()
+        Picture(photo, tiles).encode()
 
 
 def _decode_and_encode(content: bytes) -> None:

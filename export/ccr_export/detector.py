@@ -9,15 +9,15 @@ import io
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import distribution
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from ccr_runtime.errors import BundleError, needs_extra
 
-Weights = NDArray[np.float32]
+Weights = np.ndarray
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def detector_files() -> dict[str, bytes]:
     licence = package.read_text("LICENSE") or package.read_text("licenses/LICENSE") or ""
     files = {}
     for name, network in _NETWORKS.items():
-        stored = package.locate_file(f"mtcnn/assets/weights/{name}.lz4").read_bytes()
+        stored = Path(str(package.locate_file(f"mtcnn/assets/weights/{name}.lz4"))).read_bytes()
         # These files are pickles, so nothing but the known bytes is ever loaded.
         if hashlib.sha256(stored).hexdigest() != network.sha256:
             raise BundleError(

@@ -15,12 +15,12 @@ from ccr_runtime.editor import Editor
 from ccr_runtime.errors import UsageError
 from ccr_runtime.names import find_name
 from ccr_runtime.photos.alignment import Face
-from ccr_runtime.photos.patches import Patch, apply_patches
+from ccr_runtime.photos.patches import Patch, paste
 from ccr_runtime.photos.photo import Photo
 from ccr_runtime.photos.picture import Picture, write_beside
 from ccr_runtime.photos.reading import MAX_PIXELS, PhotoSource, read_photo
 from ccr_runtime.photos.subject import Subject, check_choice, choose, face_finder
-from ccr_runtime.recipe import MAX_RECIPE_BYTES, FaceChoice, Recipe, RecipeEdit
+from ccr_runtime.recipe import MAX_RECIPE_BYTES, FaceChoice, Recipe, RecipeEdit, checked_strength
 from ccr_runtime.steps import MAX_STEPS, Forward, Reverse, Step, Style
 
 
@@ -44,8 +44,7 @@ class Canvas:
         self._lock = threading.RLock()
         self._path = Path(photo).absolute() if isinstance(photo, str | os.PathLike) else None
         self._photo = self._shrunk = read_photo(photo, max_pixels)
-        self._found_all = face != "largest"
-        self._found = face_finder(editor).find(self._photo, small_too=self._found_all)
+        self._found: dict[bool, list[Face]] = {}
         self._edits: dict[str, Forward] = {}
         self._subjects: list[Subject] = []
         self.select(face)
@@ -56,12 +55,18 @@ class Canvas:
         return self._photo.size
 
     @property
+    def format(self) -> str:
+        """The name of the photo's file format; PNG for an image or an array."""
+        return Picture(self._photo).format
+
+    @property
+    def has_alpha(self) -> bool:
+        return self._photo.has_alpha
+
+    @property
     def faces(self) -> list[Face]:
         """Every face in the photo, from left to right."""
-        with self._lock:
-            if not self._found_all:
-                self._found, self._found_all = face_finder(self._editor).find(self._photo), True
-            return list(self._found)
+        return list(self._find(small_too=True))
 
     @property
     def selected(self) -> list[Face]:
@@ -100,6 +105,11 @@ class Canvas:
     def reverse(self, domain: str, source: PhotoSource, *, strength: float = 1.0) -> Self:
         """Give each selected face the domain as it is in `source`, the photo before it was edited."""
         return self._put(Reverse(domain, source, strength=strength))
+
+    def style(self, domain: str) -> Style:
+        """The style that the selected faces have now in the photo, to set on another canvas."""
+        with self._lock:
+            return self._editor.extract_style(domain, self._source_crops(None))
 
     def remove(self, domain: str) -> Self:
         """Take a domain's edit away, if it has one."""
@@ -143,7 +153,7 @@ class Canvas:
                 for index, subject in enumerate(self._subjects)
                 for patch in subject.path_patches(_for_face(path, index), through_pixels)
             ]
-        return self._pasted(self._photo, patches)
+            return self._pasted(self._photo, patches)
 
     def attention(self, domain: str, max_side: int | None = None) -> Image.Image:
         """Where a domain's edit acts, as a grey picture of the photo's size: 255 is fully, 0 not at all."""
@@ -193,7 +203,7 @@ class Canvas:
         if photo.size != self.size:
             across, down = np.divide(photo.size, self.size)
             patches = [patch.scaled(across, down) for patch in patches]
-        return Picture(apply_patches(photo, patches), self._path)
+        return Picture(photo, paste(photo, patches), self._path, self._lock)
 
     def _domain(self, name: str) -> str:
         return find_name(name, self._editor.domains, "domain")
@@ -201,12 +211,18 @@ class Canvas:
     def _acting(self) -> list[Forward]:
         return [step for step in self.edits.values() if step.strength]
 
+    def _find(self, small_too: bool) -> list[Face]:
+        with self._lock:
+            if small_too not in self._found:
+                self._found[small_too] = face_finder(self._editor).find(self._photo, small_too)
+            return self._found[small_too]
+
     def _subjects_for(self, choice: FaceChoice) -> list[Subject]:
         check_choice(choice)
-        faces = self._found if choice == "largest" else self.faces
-        ready = {subject.face.centre: subject for subject in self._subjects}
+        faces = self._find(small_too=choice != "largest")
+        ready = {subject.face: subject for subject in self._subjects}
         return [
-            ready.get(face.centre) or Subject(self._editor, self._photo, face, faces)
+            ready.get(face) or Subject(self._editor, self._photo, face, faces)
             for face in choose(faces, choice, self._photo)
         ]
 
@@ -246,7 +262,7 @@ def checked_step(editor: Editor, step: Forward) -> Forward:
     if not isinstance(step, Forward):
         raise UsageError(f"a step must be a Forward or a Reverse, not {step!r}")
     domain = find_name(step.domain, editor.domains, "domain")
-    strength = float(step.strength)
+    strength = checked_strength(step.strength)
     if step.attribute is not None:
         if not isinstance(step.seed, Integral):
             raise UsageError(f"a seed must be a whole number, not {step.seed!r}")

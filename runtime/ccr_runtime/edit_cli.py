@@ -19,7 +19,7 @@ from ccr_runtime.files import write_atomically
 from ccr_runtime.names import find_name
 from ccr_runtime.photos.jobs import Sources, check_nothing_is_lost, plan_jobs, prepare_folder
 from ccr_runtime.photos.pipeline import Task, Work, edit_files, read_aligned
-from ccr_runtime.recipe import FaceChoice, Recipe
+from ccr_runtime.recipe import FaceChoice, Recipe, checked_strength
 from ccr_runtime.steps import MAX_STEPS, Forward, Reverse, Step
 
 app = new_app()
@@ -130,8 +130,9 @@ def edit(
                 advance()
         if written or len(jobs) > 1:
             _say(f"{written} of {len(jobs)} written, with {editor.backend}")
-            for name, reason in editor.skipped.items():
-                _say(f"  not {name}: {reason}")
+            for reason in dict.fromkeys(editor.skipped.values()):
+                names = ", ".join(name for name, why in editor.skipped.items() if why == reason)
+                _say(f"skipped {names}: {reason}")
     raise typer.Exit(0 if written == len(jobs) else 1)
 
 
@@ -188,7 +189,8 @@ def _with_strengths(editor: Editor, steps: list[Step], options: list[str]) -> li
         except ValueError:
             raise UsageError(f"--strength takes a number or DOMAIN=NUMBER, not {option!r}") from None
     return [
-        replace(step, strength=strengths.get(step.domain, strengths.get("", step.strength))) for step in steps
+        replace(step, strength=checked_strength(strengths.get(step.domain, strengths.get("", step.strength))))
+        for step in steps
     ]
 
 

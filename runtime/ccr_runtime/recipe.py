@@ -10,9 +10,16 @@ from ccr_runtime.errors import UsageError
 from ccr_runtime.steps import Forward, Style
 
 MAX_RECIPE_BYTES = 2**22
+MAX_STRENGTH = 10
 
 FaceChoice = Literal["largest", "all"] | Annotated[int, Meta(ge=1)]
 """A number counts the faces from the left, starting at 1."""
+
+
+def checked_strength(strength: float) -> float:
+    if abs(strength) > MAX_STRENGTH:
+        raise UsageError(f"strength must be between -{MAX_STRENGTH} and {MAX_STRENGTH}, not {strength:g}")
+    return float(strength)
 
 
 class RecipeEdit(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -21,7 +28,7 @@ class RecipeEdit(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=
     attribute: str | None = None
     seed: int = 0
     strength: float = 1.0
-    style: list[list[float]] | None = None
+    style: list[list[Annotated[float, Meta(ge=-1000, le=1000)]]] | None = None
     model: str | None = None
     """The start of the hash of the weights that `style` came from; it means nothing to other weights."""
 

@@ -6,11 +6,16 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ccr_runtime.photos.detection import FaceFinder
     from ccr_runtime.photos.formats import PICTURE_SUFFIXES
-    from ccr_runtime.photos.reading import read_rgb
+    from ccr_runtime.photos.reading import TooLargeError, read_rgb
 
-__all__ = ["PICTURE_SUFFIXES", "FaceFinder", "read_rgb"]
+__all__ = ["PICTURE_SUFFIXES", "FaceFinder", "TooLargeError", "read_rgb"]
 
-_MODULES = {"PICTURE_SUFFIXES": "formats", "FaceFinder": "detection", "read_rgb": "reading"}
+_MODULES = {
+    "PICTURE_SUFFIXES": "formats",
+    "FaceFinder": "detection",
+    "TooLargeError": "reading",
+    "read_rgb": "reading",
+}
 
 
 def __getattr__(name: str) -> object:

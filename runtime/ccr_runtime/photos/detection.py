@@ -26,6 +26,7 @@ _ROLLS = tuple(math.radians(angle) for angle in (90, -90, 45, -45, 180, 135, -13
 # Thresholds on the logit of "this is a face".
 _PROPOSED, _REFINED, _PLAUSIBLE, _ACCEPTED, _CERTAIN = 0.4, 0.5, -1.0, 2.0, 7.0
 _MAX_PROPOSALS = 2000
+_SETTLED = 0.04
 _BATCH = 256
 _WINDOW_SIDE = 0.72
 _WINDOW_DROP = -0.057
@@ -153,11 +154,13 @@ class _Search:
         face = self.follow(window)
         if face.score >= _CERTAIN:
             return face
+        face = self.reconsider(face)
+        if face.score < _ACCEPTED - 2:
+            return None
         # A face on its side or upside down can pass, weakly, for an upright one.
         turned = window * np.array([[1, cmath.rect(1, roll)] for roll in _ROLLS])
         logits = self.judge("onet", 48, turned)[:, 0]
-        face = self.reconsider(face)
-        if logits.max() > max(_PLAUSIBLE, face.score - 2):
+        if logits.max() > max(_PLAUSIBLE, face.score - 1):
             other = self.reconsider(self.follow(turned[logits.argmax()]))
             face = other if other.score > face.score + 1 else face
         return face if face.score > _ACCEPTED else None
@@ -165,10 +168,13 @@ class _Search:
     def follow(self, window: np.ndarray) -> Face:
         face = self.locate(*window)
         for _ in range(2):
-            closer = self.locate(*_window_of(face))
-            if closer.score < face.score - 3:
+            centre, edge = _window_of(face)
+            closer = self.locate(centre, edge)
+            if closer.score < face.score - 4:
                 break
-            face = closer
+            face = Face(closer.landmarks, max(face.score, closer.score))
+            if np.abs(np.subtract(_window_of(face), (centre, edge))).max() < _SETTLED * abs(edge):
+                break
         return face
 
     def reconsider(self, face: Face) -> Face:

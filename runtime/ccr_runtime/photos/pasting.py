@@ -13,7 +13,7 @@ from ccr_runtime.photos.photo import Photo
 from ccr_runtime.photos.spread import CELLS, CROP, GRID, Surroundings, grid_to_photo
 
 _ATTENTION_RAMP = (0.08, 0.4)
-_FEATHER_CELLS = 6
+_FEATHER_CELLS = 8
 _MIN_CHANGE_TO_CARRY = 3.0
 _MONOCHROME_RESIDUAL = 0.036
 
@@ -40,8 +40,7 @@ class Placement:
         beyond = in_photo.copy()
         beyond[CROP] = False
         distance = cv2.distanceTransform((~beyond).view(np.uint8), cv2.DIST_L2, 3)
-        self._inner = smoothstep(np.minimum(distance, 100), 1.5, _FEATHER_CELLS + 1.5)
-        self._inner[~in_photo & (distance < 1)] = 0
+        self._inner = smoothstep(np.minimum(distance, 100), 0.9, _FEATHER_CELLS + 0.9)
         self._inner_at_size = self._enlarged((self._inner * self._owned)[CROP])
 
     def patches(self, change: np.ndarray, attention: np.ndarray) -> list[Patch]:
@@ -52,22 +51,23 @@ class Placement:
         change = change * per_channel(gate)
         if self._tone is not None:
             change = cv2.transform(change, self._tone)
-        inner = change * per_channel(self._inner_at_size)
-        patches = [make_patch(self._native, self._to_native(inner, self.crop, self._native), self.to_photo)]
+        inner = self._in_own_channels(change, self.crop, self._native, self._inner_at_size)
+        patches = [make_patch(self._native, inner, self.to_photo)]
 
         coarse = cv2.resize(change, (CELLS, CELLS), interpolation=cv2.INTER_AREA)
         if (channel_mean(np.abs(coarse)) * (1 - self._inner[CROP])).max() > _MIN_CHANGE_TO_CARRY:
             around = self._surroundings
-            outer = around.carry(coarse, self._known) * per_channel((1 - self._inner) * self._owned)
-            patches.append(
-                make_patch(around.native, self._to_native(outer, around.srgb, around.native), around.to_photo)
+            carried = around.carry(coarse, self._known)
+            outer = self._in_own_channels(
+                carried, around.srgb, around.native, (1 - self._inner) * self._owned
             )
+            patches.append(make_patch(around.native, outer, around.to_photo))
         return [patch for patch in patches if patch]
 
     @cached_property
     def _known(self) -> np.ndarray:
-        """The model is unsure in the crop's outermost cells, where its convolutions see padding."""
-        return smoothstep(self._inner[CROP], 0, 0.3)
+        """The model is unsure in the crop's outermost cell, where its convolutions see padding."""
+        return smoothstep(self._inner[CROP], 0, 0.1)
 
     @cached_property
     def _surroundings(self) -> Surroundings:
@@ -76,18 +76,20 @@ class Placement:
     def _enlarged(self, plane: np.ndarray) -> np.ndarray:
         return cv2.resize(plane, (self._size, self._size))
 
-    def _to_native(self, change: np.ndarray, srgb: np.ndarray, native: np.ndarray) -> np.ndarray:
-        """A change in sRGB as a change in the photo's own channels."""
+    def _in_own_channels(
+        self, change: np.ndarray, srgb: np.ndarray, native: np.ndarray, share: np.ndarray
+    ) -> np.ndarray:
+        """A share of a change in sRGB, as a change in the photo's own channels."""
         colours = self._photo.colours
         if colours.is_srgb:
-            return change
+            return np.asarray(change * per_channel(share))
         before, after = colours.from_srgb(srgb), colours.from_srgb(cv2.add(srgb, change, dtype=cv2.CV_8U))
         converted = np.subtract(after, before, dtype=np.float32)
         if colours.space == "CMYK":
             # Many mixes of ink give one colour, and a change only makes sense from the mix it was found for.
             moved = smoothstep(channel_mean(np.abs(change)), 0.5, 6)[..., None]
             converted += moved * np.subtract(before, native, dtype=np.float32)
-        return np.asarray(converted)
+        return np.asarray(converted * per_channel(share, converted.shape[2]))
 
 
 def _ownership(xs: np.ndarray, ys: np.ndarray, face: Face, others: Sequence[Face]) -> np.ndarray:

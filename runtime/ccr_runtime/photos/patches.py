@@ -1,23 +1,25 @@
 """A change worked out at low resolution, and how it lands on the photo's own pixels."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import cv2
 import numpy as np
 
-from ccr_runtime.photos.photo import Box, Photo, blur_for_zoom, warp, zoom_of
+from ccr_runtime.photos.photo import Box, Photo, Tile, blur_for_zoom, warp, zoom_of
 
-_TILE = 192
+_TILE = 360
+_STEPS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 15, 20)  # divisors of a tile, so tiles share one lattice
 _MIN_ZOOM_FOR_DETAIL = 1.2
 _FLAT_VARIANCE = 2.0
 _MAX_GAIN = 1.0
+_INVISIBLE = 0.05
 
 
 @dataclass(frozen=True)
 class Patch:
-    """Adds `gain * pixel + offset` to each pixel. Both are float32 H,W,C, in levels of 0 to 255."""
+    """Adds `gain * pixel + offset` to each pixel. `offset` is float32 H,W,C in levels of 0 to 255; `gain` is H,W."""
 
     offset: np.ndarray
     gain: np.ndarray | None
@@ -26,6 +28,12 @@ class Patch:
     @property
     def size(self) -> tuple[int, int]:
         return self.offset.shape[1], self.offset.shape[0]
+
+    @cached_property
+    def support(self) -> np.ndarray:
+        """H,W: where the patch could move a pixel."""
+        moves = channel_mean(np.abs(self.offset)) > _INVISIBLE
+        return moves if self.gain is None else moves | (np.abs(self.gain) > _INVISIBLE / 255)
 
     def scaled(self, across: float, down: float) -> "Patch":
         """The same patch for a smaller copy of the photo."""
@@ -53,7 +61,7 @@ def channel_mean(pixels: np.ndarray) -> np.ndarray:
 
 def make_patch(source: np.ndarray, change: np.ndarray, to_photo: np.ndarray) -> Patch | None:
     """The patch for a view's `change` (float32), given its `source` pixels. None if nothing changes."""
-    left, top, width, height = cv2.boundingRect((channel_mean(np.abs(change)) > 0.05).view(np.uint8))
+    left, top, width, height = cv2.boundingRect((channel_mean(np.abs(change)) > _INVISIBLE).view(np.uint8))
     if not width:
         return None
     zoom = zoom_of(to_photo)
@@ -66,8 +74,8 @@ def make_patch(source: np.ndarray, change: np.ndarray, to_photo: np.ndarray) -> 
         return Patch(blur_for_zoom(change, 1 / zoom), None, to_photo)
 
     source = source.astype(np.float32)
-    gain = per_channel(_detail_gain(channel_mean(source), channel_mean(change)), source.shape[2])
-    return Patch(change - gain * source, gain, to_photo)
+    gain = _detail_gain(channel_mean(source), channel_mean(change))
+    return Patch(change - per_channel(gain, source.shape[2]) * source, gain, to_photo)
 
 
 def _detail_gain(source: np.ndarray, change: np.ndarray) -> np.ndarray:
@@ -81,51 +89,80 @@ def _detail_gain(source: np.ndarray, change: np.ndarray) -> np.ndarray:
     variance = cv2.GaussianBlur(detail * detail, (7, 7), 1.6)
     gain = covariance / (variance + _FLAT_VARIANCE)
     gain += np.minimum(gain + 0.55, 0)  # what is mostly gone should leave no sharp trace at all
-    return cv2.GaussianBlur(np.clip(gain, -1, _MAX_GAIN), (3, 3), 0)
+    return np.asarray(cv2.GaussianBlur(np.clip(gain, -1, _MAX_GAIN), (3, 3), 0))
 
 
-def apply_patches(source: Photo, patches: Sequence[Patch]) -> Photo:
-    """A copy of the photo with the patches added. Only the tiles that they touch are read or written."""
-    edited = source.copy()
-    tiles: dict[Box, list[tuple[Patch, np.ndarray]]] = {}
+def paste(photo: Photo, patches: Sequence[Patch]) -> list[Tile]:
+    """The new pixels of each tile that the patches touch. No other part of the photo is read."""
+    touching: dict[Box, list[tuple[Patch, np.ndarray]]] = {}
     for patch in patches:
-        for box, to_patch in _tiles(source, patch):
-            tiles.setdefault(box, []).append((patch, to_patch))
-    for box, layers in tiles.items():
-        edited.write(box, _patched(source.read(box), source.has_alpha, layers))
-    return edited
+        to_patch = cv2.invertAffineTransform(patch.to_photo)
+        for box in _touched(photo, patch, to_patch):
+            touching.setdefault(box, []).append((patch, to_patch))
+    finest = min((zoom_of(patch.to_photo) for patch in patches), default=1)
+    step = max(step for step in _STEPS if step == 1 or step <= finest / 1.2)
+    tiles = (_patched(photo, box, layers, step) for box, layers in touching.items())
+    return [tile for tile in tiles if tile]
 
 
-def _tiles(photo: Photo, patch: Patch) -> list[tuple[Box, np.ndarray]]:
-    """The tiles that a patch changes, each with the map from its pixels to the patch's."""
+def _touched(photo: Photo, patch: Patch, to_patch: np.ndarray) -> list[Box]:
     left, top, right, bottom = photo.bounds(patch.to_photo, patch.size)
-    (width, height), to_patch = photo.size, cv2.invertAffineTransform(patch.to_photo)
-    reach = np.abs(to_patch[:, :2]).sum(axis=1) * _TILE / 2 + 2
-    tiles = []
-    for y, x in itertools.product(
-        range(top - top % _TILE, bottom, _TILE), range(left - left % _TILE, right, _TILE)
-    ):
-        centre = to_patch @ (x + _TILE / 2, y + _TILE / 2, 1)
-        (x0, y0), (x1, y1) = np.maximum([centre - reach, centre + reach + 1], 0).astype(int)
-        if patch.offset[y0:y1, x0:x1].any():
-            box = x, y, min(x + _TILE, width), min(y + _TILE, height)
-            tiles.append((box, to_patch @ [[1, 0, x], [0, 1, y], [0, 0, 1]]))
-    return tiles
+    corners = (
+        np.mgrid[left - left % _TILE : right : _TILE, top - top % _TILE : bottom : _TILE].reshape(2, -1).T
+    )
+    centres = (corners + _TILE / 2) @ to_patch[:, :2].T + to_patch[:, 2]
+    reach = np.abs(to_patch[:, :2]).sum(axis=1) * _TILE / 2 + 3
+    windows = np.maximum(np.hstack([centres - reach, centres + reach + 1]), 0).astype(int)
+    width, height = photo.size
+    return [
+        (x, y, min(x + _TILE, width), min(y + _TILE, height))
+        for (x, y), (x0, y0, x1, y1) in zip(corners.tolist(), windows.tolist(), strict=True)
+        if patch.support[y0:y1, x0:x1].any()
+    ]
 
 
-def _patched(pixels: np.ndarray, has_alpha: bool, layers: list[tuple[Patch, np.ndarray]]) -> np.ndarray:
-    size = pixels.shape[1], pixels.shape[0]
-    top_level = np.iinfo(pixels.dtype).max
-    source = (pixels[..., :-1] if has_alpha else pixels).astype(np.float32)
-    total = source.copy()
+def _patched(photo: Photo, box: Box, layers: list[tuple[Patch, np.ndarray]], step: int) -> Tile | None:
+    """Patches are turned and summed on a lattice of every `step`th pixel, which is then cheap to enlarge."""
+    size = (_TILE // step + 2,) * 2
+    from_lattice = np.array(
+        [[step, 0, box[0] - (step + 1) / 2], [0, step, box[1] - (step + 1) / 2], [0, 0, 1]]
+    )
+    method = cv2.INTER_CUBIC if step > 2 else cv2.INTER_LINEAR
+    offset = np.zeros((*size, layers[0][0].offset.shape[2]), np.float32)
+    gain = np.zeros(size, np.float32)
     for patch, to_patch in layers:
-        offset = warp(patch.offset, to_patch, size)
-        total += offset if top_level == 255 else offset * np.float32(top_level / 255)
+        offset += warp(patch.offset, to_patch @ from_lattice, size, method)
         if patch.gain is not None:
-            total += warp(patch.gain, to_patch, size) * source
-    depth = cv2.CV_8U if top_level == 255 else cv2.CV_16U
-    edited = cv2.add(total, np.zeros_like(total), dtype=depth).reshape(total.shape)  # rounds and saturates
-    if not has_alpha:
-        return edited
-    alpha = pixels[..., -1:]
-    return np.where(alpha > 0, np.concatenate([edited, alpha], axis=2), pixels)
+            gain += warp(patch.gain, to_patch @ from_lattice, size, method)[..., 0]
+
+    deep = isinstance(photo.pixels, np.ndarray)
+    moves = channel_mean(np.abs(offset)) * offset.shape[2] + 255 * np.abs(gain) > (0 if deep else 0.49)
+    x, y, columns, rows = cv2.boundingRect(moves.view(np.uint8))
+    x0, y0 = max(0, x - 2), max(0, y - 2)
+    left, top = box[0] + x0 * step, box[1] + y0 * step
+    right, bottom = min(box[2], box[0] + (x + columns) * step), min(box[3], box[1] + (y + rows) * step)
+    if right <= left or bottom <= top:
+        return None
+
+    def enlarged(lattice: np.ndarray) -> np.ndarray:
+        part = lattice[y0 : y + rows + 2, x0 : x + columns + 2]
+        whole = cv2.resize(part, None, fx=step, fy=step) if step > 1 else part
+        return whole[step : step + bottom - top, step : step + right - left]
+
+    box = left, top, right, bottom
+    pixels = photo.read(box)
+    total = (pixels[..., :-1] if photo.has_alpha else pixels).astype(np.float32)
+    if gain.any():
+        total *= enlarged(per_channel(gain + 1, offset.shape[2])).reshape(total.shape)
+    total += enlarged(offset * 257 if deep else offset).reshape(total.shape)
+    edited = total.round().clip(0, 65535).astype(np.uint16) if deep else _rounded(total)
+    if photo.has_alpha:
+        alpha = pixels[..., -1:]
+        edited = np.where(alpha > 0, np.dstack([edited, alpha]), pixels)
+    return box, edited
+
+
+def _rounded(values: np.ndarray) -> np.ndarray:
+    """Round and saturate float32 H,W,C to uint8, in a third of NumPy's time."""
+    rows = values.reshape(len(values), -1)
+    return cv2.convertScaleAbs(cv2.threshold(rows, 0, 0, cv2.THRESH_TOZERO)[1]).reshape(values.shape)

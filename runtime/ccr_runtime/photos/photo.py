@@ -1,6 +1,8 @@
 """An upright picture in its own colour space and depth, and cheap access to parts of it."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -13,6 +15,7 @@ from ccr_runtime.photos.formats import Format
 
 Box = tuple[int, int, int, int]
 """Left, top, right and bottom, in pixels."""
+Tile = tuple[Box, np.ndarray]
 
 OVERVIEW_SIDE = 700
 _STRIP_PIXELS = 2**22
@@ -52,20 +55,37 @@ class Photo:
     def has_alpha(self) -> bool:
         return self.mode.endswith("A")
 
-    def copy(self) -> "Photo":
-        return replace(self, pixels=self.pixels.copy())
-
     def read(self, box: Box) -> np.ndarray:
         """H,W,C at full depth, with alpha."""
         if isinstance(self.pixels, np.ndarray):
             return self.pixels[box[1] : box[3], box[0] : box[2]]
         return to_array(self.pixels.crop(box))
 
-    def write(self, box: Box, pixels: np.ndarray) -> None:
+    def with_tiles(self, tiles: list[Tile]) -> "Photo":
+        edited = replace(self, pixels=self.pixels.copy())
+        for box, pixels in tiles:
+            edited._write(box, pixels)
+        return edited
+
+    @contextmanager
+    def showing(self, tiles: list[Tile]) -> Iterator[None]:
+        """Put the tiles in for a while. Copying a large photo takes as long as encoding it."""
+        covered: list[tuple[Box, Image.Image | np.ndarray]] = []
+        try:
+            for box, pixels in tiles:
+                own = self.pixels.crop(box) if isinstance(self.pixels, Image.Image) else self.read(box).copy()
+                covered.append((box, own))
+                self._write(box, pixels)
+            yield
+        finally:
+            for box, own in covered:
+                self._write(box, own)
+
+    def _write(self, box: Box, pixels: Image.Image | np.ndarray) -> None:
         if isinstance(self.pixels, np.ndarray):
             self.pixels[box[1] : box[3], box[0] : box[2]] = pixels
         else:
-            self.pixels.paste(to_image(pixels, self.mode), box)
+            self.pixels.paste(to_image(pixels, self.mode) if isinstance(pixels, np.ndarray) else pixels, box)
 
     def image(self) -> Image.Image:
         """The whole picture at 8 bits. It may be the photo's own, so do not change it."""
@@ -91,22 +111,26 @@ class Photo:
         box = box or (0, 0, *self.size)
         if factor < self._overview_factor:
             return self._reduce(factor, box)
-        step = self._overview_factor
-        part = self._overview[box[1] // step : -(-box[3] // step), box[0] // step : -(-box[2] // step)]
-        while step < factor:
-            part, step = _halve(part), step * 2
-        return part
+        left, top, right, bottom = box
+        return self._level(factor)[top // factor : -(-bottom // factor), left // factor : -(-right // factor)]
 
     def view(self, to_photo: np.ndarray, size: tuple[int, int]) -> np.ndarray:
         """Resample as `reduced` does, through a 2,3 similarity from the view's pixels to the photo's."""
         zoom = zoom_of(to_photo)
         factor = 2 ** max(0, math.floor(math.log2(zoom)))
-        left, top, right, bottom = self.bounds(to_photo, size, margin=4 * factor)
+        left, top, right, bottom = self.bounds(to_photo, size, margin=8 * factor)
         left, top = left - left % factor, top - top % factor
         part = self.reduced(factor, (left, top, right, bottom))
-        to_part = to_photo / factor
-        to_part[:, 2] += (0.5 - np.array([left, top])) / factor - 0.5
-        part = blur_for_zoom(part, zoom / factor)
+        scales = np.full(2, 1 / factor)
+        if zoom / factor > 1.05:
+            own = part.shape[1::-1]
+            width, height = (max(1, round(side * factor / zoom)) for side in own)
+            part = to_array(
+                to_image(part, self.colours.space).resize((width, height), Image.Resampling.LANCZOS)
+            )
+            scales *= np.divide((width, height), own)
+        to_part = to_photo * scales[:, None]
+        to_part[:, 2] += (0.5 - np.array([left, top])) * scales - 0.5
         return warp(part, to_part, size, cv2.INTER_CUBIC, cv2.BORDER_REFLECT)
 
     def bounds(self, to_photo: np.ndarray, size: tuple[int, int], margin: float = 0) -> Box:
@@ -121,8 +145,13 @@ class Photo:
         return 1 << max(0, (max(self.size) // OVERVIEW_SIDE).bit_length() - 1)
 
     @cached_property
-    def _overview(self) -> np.ndarray:
-        return self._reduce(self._overview_factor, (0, 0, *self.size))
+    def _levels(self) -> dict[int, np.ndarray]:
+        return {self._overview_factor: self._reduce(self._overview_factor, (0, 0, *self.size))}
+
+    def _level(self, factor: int) -> np.ndarray:
+        if factor not in self._levels:
+            self._levels[factor] = _halve(self._level(factor // 2))
+        return self._levels[factor]
 
     def _reduce(self, factor: int, box: Box) -> np.ndarray:
         # In strips, so that no copy of a huge photo is made at full size.

@@ -27,6 +27,10 @@ PhotoSource = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Im
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _HDR_TRANSFERS = (16, 18)  # PQ and HLG in ITU-T H.273
 _HEADER_BYTES = 2**16
+_TIFF_EXTENTS = (
+    (ExifTags.Base.StripOffsets, ExifTags.Base.TileOffsets),
+    (ExifTags.Base.StripByteCounts, ExifTags.Base.TileByteCounts),
+)
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -74,7 +78,7 @@ def _reading(name: str) -> Iterator[str]:
     except Exception as error:  # decoders raise a dozen types on damaged input
         if isinstance(error, OSError) and error.strerror:
             raise PhotoError(f"{name}: {error.strerror}") from error
-        raise PhotoError(f"{name} is cut short or damaged ({first_line(error)})") from error
+        raise PhotoError(f"{name} is cut short, damaged or of a rare kind ({first_line(error)})") from error
 
 
 def _check_size(size: tuple[int, int], name: str, max_pixels: int) -> None:
@@ -163,8 +167,15 @@ def _decode_deep(stream: IO[bytes], image: Any, origin: Origin, name: str) -> np
         raise PhotoError(f"{name} has {origin.bits}-bit {image.mode} pixels; save it as 8- or 16-bit RGB")
     stream.seek(0)
     content = stream.read()
+    # Checked first, because OpenCV reports damage by printing.
     if origin.format is PNG:
-        type(image)(io.BytesIO(content)).verify()  # OpenCV would report damage by printing
+        type(image)(io.BytesIO(content)).verify()
+    elif origin.format is TIFF:
+        offsets, lengths = (
+            image.tag_v2.get(strips) or image.tag_v2[tiles] for strips, tiles in _TIFF_EXTENTS
+        )
+        if max(map(sum, zip(offsets, lengths, strict=True))) > len(content):
+            raise ValueError("its pixels end early")
     decoded = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED)
     if decoded is None or decoded.dtype not in (np.uint8, np.uint16):
         raise ValueError("its pixels cannot be decoded")

@@ -30,12 +30,9 @@ def grid_to_photo(face: Face) -> np.ndarray:
     return face.to_photo(CELLS, corner=-complex(SIDE, ABOVE) / CELLS)
 
 
-def _outside_the_face() -> np.ndarray:
-    y, x = (np.indices((CELLS, CELLS), np.float32) + 0.5) / CELLS
-    return smoothstep(np.hypot((x - 0.5) / 0.3, (y - 0.5) / 0.4), 0.9, 1.1)
-
-
-_OUTSIDE_THE_FACE = _outside_the_face()
+_Y, _X = np.abs(np.indices((CELLS, CELLS), np.float32) + 0.5 - CELLS / 2) / CELLS
+_OUTSIDE_THE_FACE = smoothstep(np.hypot(_X / 0.3, _Y / 0.4), 0.9, 1.1)
+_WELL_INSIDE = smoothstep(0.5 - np.maximum(_X, _Y), 0.01, 0.13)
 
 
 class Surroundings:
@@ -67,11 +64,20 @@ class Surroundings:
         outer = weights * _OUTSIDE_THE_FACE
         typical = float((outer * amount**2).sum() / ((outer * amount).sum() + 1e-3))
         changed = smoothstep(amount, 0.15 * typical + 0.2, 0.5 * typical + 0.5)
-        likeness = self._likeness(outer * changed, _CAUTION * weights * (1 - changed))
+        likeness = self._likeness(outer * changed, _CAUTION * (0.7 * weights + 0.3 * outer) * (1 - changed))
         confidence = self._joined(outer * changed, weights * (1 - changed), likeness)
         confidence[CROP] += known * (changed - confidence[CROP])
         confidence = cv2.GaussianBlur(confidence, (3, 3), 0.6) * self._falloff
-        return np.asarray(per_channel(confidence) * self._recolouring(change, outer * changed))
+        carried: np.ndarray = per_channel(confidence) * self._recolouring(change, outer * changed)
+
+        # What the prediction misses at the border dies away slowly outside it, so that no line can form.
+        missed = _spread((change - carried[CROP]) * per_channel(outer * changed), outer * changed, 0.8)
+        missed = cv2.resize(missed[..., :3] / (missed[..., 3:] + 0.1), GRID)
+        plausible = smoothstep(likeness, 0.02, 0.25)
+        plausible[CROP] += known * (changed - plausible[CROP])
+        carried += missed * per_channel(plausible)
+        carried[CROP] += per_channel(_WELL_INSIDE * known) * (change - carried[CROP])
+        return carried
 
     def _likeness(self, changed: np.ndarray, unchanged: np.ndarray) -> np.ndarray:
         """For each cell, the share of similar cells that the model changed."""
@@ -90,13 +96,19 @@ class Surroundings:
         return np.asarray(lead * smoothstep(hair, 0, 150) * smoothstep(likeness, 0.12, 0.5))
 
     def _recolouring(self, change: np.ndarray, changed: np.ndarray) -> np.ndarray:
-        """The change that each cell would get if it were hair: that of nearby hair, adjusted for lightness."""
+        """The change that each cell would get as hair: that of nearby hair, adjusted for lightness."""
         lightness = self._lightness[CROP]
         # Fitted well inside the hair. At its outline, lighter only means less hair.
         inside = cv2.erode(changed, np.ones((5, 5))) + 0.02 * changed
         total = float(inside.sum()) + 1e-3
         mean = float((inside * lightness).sum()) / total
-        highlight = mean + 10 + 1.5 * (float((inside * (lightness - mean) ** 2).sum()) / total) ** 0.5
+        darkens = float((inside * channel_mean(change)).sum()) < 0
+        # Above this a cell is partly background. Lightening that makes a halo; darkening it too little, a tuft.
+        highlight = (
+            mean
+            + 10
+            + (3 if darkens else 1.5) * (float((inside * (lightness - mean) ** 2).sum()) / total) ** 0.5
+        )
         strands = lightness - cv2.blur(lightness, (3, 3))
         weighted = (inside * strands).ravel()
         slope = (
@@ -107,20 +119,27 @@ class Surroundings:
 
         coverage = 1 - smoothstep(self._lightness, highlight, highlight + 150)
         rest = (change - trend[CROP] * per_channel(coverage[CROP])) * per_channel(changed)
-        sums = np.zeros((*GRID[::-1], 4), np.float32)
-        sums[CROP] = cv2.merge([rest, changed * coverage[CROP]])
-        sums = cv2.resize(sums, None, fx=0.25, fy=0.25, interpolation=cv2.INTER_AREA)
-        overall = sums.sum(axis=(0, 1)) + np.array([0, 0, 0, 1e-3], np.float32)
-        nearby = cv2.GaussianBlur(sums, (0, 0), 2) + 0.02 * overall / overall[3]
+        coarse = _spread(rest, changed * coverage[CROP], 2)
+        overall = coarse.sum(axis=(0, 1)) + np.array([0, 0, 0, 1e-3], np.float32)
+        nearby = coarse + 0.02 * overall / overall[3]
         return np.asarray(
             (trend + cv2.resize(nearby[..., :3] / nearby[..., 3:], GRID)) * per_channel(coverage)
         )
 
 
+def _spread(values: np.ndarray, weights: np.ndarray, sigma: float) -> np.ndarray:
+    """The crop's weighted values and their weights, blurred over the grid at a quarter of its size."""
+    sums = np.zeros((GRID[1] // 4, GRID[0] // 4, 4), np.float32)
+    sums[ABOVE // 4 : (ABOVE + CELLS) // 4, SIDE // 4 : (SIDE + CELLS) // 4] = cv2.resize(
+        cv2.merge([values, weights]), (CELLS // 4, CELLS // 4), interpolation=cv2.INTER_AREA
+    )
+    return cv2.GaussianBlur(sums, (0, 0), sigma)
+
+
 def _flow(seeds: np.ndarray, cost: np.ndarray) -> np.ndarray:
     """What is left of 255 on the cheapest way from a seed in the crop to each cell."""
     cost = np.minimum(cost, 255).astype(np.uint8)
-    reach = np.zeros_like(cost)
+    reach: np.ndarray = np.zeros_like(cost)
     reach[CROP] = 255 * seeds
     for _ in range(BELOW // 8 + 2):
         before = reach

@@ -114,8 +114,8 @@ def _encode_plain(photo: Photo, kind: Format, exif: Image.Exif) -> bytes:
         options = {"compress_level": _PNG_LEVEL}
     elif kind is TIFF:
         # Pillow writes EXIF's groups only into uncompressed files.
-        exif[_Tag.XMLPacket] = XMP
-        options["exif"] = exif
+        options["tiffinfo"] = {**exif, _Tag.XMLPacket: XMP}
+        del options["exif"]
     stream = io.BytesIO()
     image.save(stream, kind.name, **options)
     return _with_png_metadata(stream.getvalue(), photo, profile, exif) if kind is PNG else stream.getvalue()
