@@ -12,6 +12,7 @@ from ccr_train.model import Domain, FaceEditor, Maps
 
 Fusion = Literal["full", "attention", "affine", "none"]
 _ALWAYS_ATTENDED = -20.0  # a logit whose gate is 1 in FP32
+_NO_LATENT = -1.0  # a scale that leaves the shift alone as the target
 
 
 @dataclass(frozen=True)
@@ -151,7 +152,7 @@ class Translator(nn.Module):
         if self.fusion in ("affine", "none"):
             attention = attention * 0 + _ALWAYS_ATTENDED
         if self.fusion in ("attention", "none"):
-            scale = scale * 0 - 1  # the target is then `shift` alone, with no term in the latent
+            scale = scale * 0 + _NO_LATENT
         return attention, scale, shift
 
 

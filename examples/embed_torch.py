@@ -16,7 +16,7 @@ with Editor(*sys.argv[1:2]) as editor:
     # The result owns its memory, and as_tensor wraps it with no copy.
     edited = torch.as_tensor(editor.run(faces, steps), device="cuda")
 
-    # In a loop, reuse the output and name the stream: then nothing is allocated and only that stream is awaited.
+    # In a loop, pass `out` and the stream: then nothing is allocated and only that stream is awaited.
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):

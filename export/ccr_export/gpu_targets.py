@@ -64,7 +64,7 @@ class GpuTargets:
                 TensorRt(self._device(stack))
 
     def build(self, builds: Builds) -> None:
-        # A few small kernels, portable to any GPU: with them a bundle made anywhere runs on TensorRT without Triton.
+        # Small and portable: with them, a bundle made anywhere runs on TensorRT without Triton.
         if find_spec("triton") or self._tensorrt_is_required:
             builds.ensure(GLUE, GLUE, "zip", partial(_glue, builds), PLAN_FORMAT, GLUE_DEVICE)
         # Targets that the bundle had stay complete when a domain joins it.

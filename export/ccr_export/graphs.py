@@ -3,7 +3,7 @@
 import copy
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -30,7 +30,7 @@ class Part:
     """The module behind one engine. Shapes leave out the batch."""
 
     module: nn.Module
-    inputs: dict[str, tuple[int, ...]]
+    inputs: Mapping[str, tuple[int, ...]]
     outputs: tuple[str, ...]
 
 
@@ -46,7 +46,7 @@ def parts(model: FaceEditor) -> dict[str, Part]:
     for name, attributes in config.domains.items():
         domain = model.domain(name)
         choice = {"noise": (config.noise_dim,), "attribute": (len(attributes),)}
-        found[manifest.mapper(name)] = Part(domain.mapper, dict(choice), ("style",))
+        found[manifest.mapper(name)] = Part(domain.mapper, choice, ("style",))
         found[manifest.extractor(name)] = Part(domain.extractor, picture, ("style",))
         found[manifest.translator(name)] = Part(
             domain.translator, latent | {"style": (config.style_dim,)}, ("attention", "scale", "shift")

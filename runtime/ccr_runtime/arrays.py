@@ -43,7 +43,7 @@ def overlap(first: Faces, second: Faces) -> bool:
     if isinstance(first, GpuFaces) and isinstance(second, GpuFaces):
         (low, high), (other_low, other_high) = _bounds(first), _bounds(second)
         return low <= other_high and other_low <= high
-    return np.may_share_memory(first, second)  # type: ignore[arg-type]
+    return np.may_share_memory(first, second)
 
 
 def _bounds(faces: GpuFaces) -> tuple[int, int]:

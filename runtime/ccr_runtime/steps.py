@@ -70,8 +70,8 @@ def _check_strength(strength: object) -> None:
         raise UsageError(f"strength must be a finite number, not {strength!r}")
 
 
-def as_seeds(seed: object) -> list[int]:
-    seeds = list(seed) if isinstance(seed, Sequence) or np.ndim(seed) else [seed]  # type: ignore[call-overload]
+def as_seeds(seed: Any) -> list[int]:
+    seeds = list(seed) if isinstance(seed, Sequence) or np.ndim(seed) else [seed]
     if not seeds or not all(isinstance(one, Integral) for one in seeds):
         raise UsageError(f"a seed must be a whole number, or one per face, not {seed!r}")
     return [int(one) for one in seeds]

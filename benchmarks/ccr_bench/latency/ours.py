@@ -1,5 +1,6 @@
 """Our backends, timed through the public `Editor.run`, and engine by engine."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -48,7 +49,7 @@ class Ours:
 
         jobs = {}
 
-        def add(engine: str, call: partial[object], *edits: Edit) -> None:
+        def add(engine: str, call: Callable[[], object], *edits: Edit) -> None:
             jobs[engine] = Job(
                 call, partial(self.gpu.device_ms, (engine,), edits, batch) if self.gpu else None
             )

@@ -40,7 +40,7 @@ def whole_graph(bundle: Bundle, case: Case) -> onnx.ModelProto:
                 [name and names.get(name, prefix + name) for name in side]
                 for side in (node.input, node.output)
             ]
-            nodes.append(helper.make_node(node.op_type, *ends))
+            nodes.append(helper.make_node(node.op_type, ends[0], ends[1]))
             nodes[-1].attribute.extend(node.attribute)
         return [prefix + port.name for port in graph.output]
 

@@ -18,7 +18,7 @@ class Tensor:
 
 @dataclass(eq=False)
 class Layer:
-    """A convolution; a linear layer is one on a 1x1 picture. What follows `out` applies in the order listed."""
+    """A convolution; a linear layer is one on a 1x1 picture. The fields after `out` apply in order."""
 
     source: Tensor
     weight: np.ndarray  # float32: out, y, x, in

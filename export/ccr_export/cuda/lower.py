@@ -116,11 +116,11 @@ class _Lowering:
         self.require(isinstance(value, Tensor | _View), node)
         return value if isinstance(value, _View) else _View.of(value)
 
-    def append(self, source: Tensor, weight: np.ndarray, bias: Any, *geometry: int) -> Layer:
+    def append(self, source: Tensor, weight: np.ndarray, bias: Any, **geometry: Any) -> Layer:
         """`weight` is out, in, y, x."""
         bias = np.zeros(len(weight)) if bias is None else bias
         layer = Layer(
-            source, weight.transpose(0, 2, 3, 1).astype(np.float32), bias.astype(np.float32), *geometry
+            source, weight.transpose(0, 2, 3, 1).astype(np.float32), bias.astype(np.float32), **geometry
         )
         self.layers.append(layer)
         return layer
@@ -147,7 +147,9 @@ class _Lowering:
             weight, factor = weight.reshape(outputs, -1, 2 * side, 2 * side), 2 * factor
         self.require(factor == 1 or dilation == 1, node)
         weight = weight.repeat(view.pool, 2).repeat(view.pool, 3) / view.pool**2
-        return self.append(view.source, weight, bias, stride * factor, padding * factor, dilation)
+        return self.append(
+            view.source, weight, bias, stride=stride * factor, padding=padding * factor, dilation=dilation
+        )
 
     def linear(self, node: NodeProto, value: Any, weight: np.ndarray, bias: Any = None) -> Layer | Columns:
         settings, view = _attributes(node), self.view(node, value)

@@ -29,9 +29,7 @@ def tune(programs: Iterable[Program], tiling: Tiling, report: Report) -> None:
     for number, (problem, (program, call, batch)) in enumerate(problems.items(), 1):
         timings = _time_ms(program, call, batch, tiling.candidates(problem)[:CANDIDATES])
         tile = best[problem.key] = min(timings, key=timings.__getitem__)
-        report(
-            f"tuned {number}/{len(problems)}, {problem.key}: {tile.rows}x{tile.columns}, {1e3 * timings[tile]:.1f} us"
-        )
+        report(f"tuned {number}/{len(problems)}, {problem.key}: {tuple(tile)}, {timings[tile]:.4f} ms")
     tiling.remember(best)
 
 

@@ -91,9 +91,7 @@ class Device:
         self.architecture: int = 10 * major + minor
         self.driver_version: int = _call(cuda.cuDriverGetVersion)
         if self.architecture < OLDEST_ARCHITECTURE:
-            raise BackendError(
-                f"{self.name} (sm_{self.architecture}) is older than sm_{OLDEST_ARCHITECTURE}; use a CPU backend"
-            )
+            raise BackendError(f"{self.name} is older than sm_{OLDEST_ARCHITECTURE}; use a CPU backend")
         self.allocated_bytes = 0
         self._owned = ExitStack()
         self._context = _call(cuda.cuDevicePrimaryCtxRetain, self._handle)

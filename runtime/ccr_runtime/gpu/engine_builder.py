@@ -98,6 +98,6 @@ def _error_collector(api: Any) -> Any:
 
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(api.ILogger.Severity.ERROR):
-                self.last_error = " ".join(message.split())
+                self.last_error = " ".join(message.rpartition("Error Code")[2].split())
 
     return ErrorCollector()

@@ -28,7 +28,7 @@ Result = TypeVar("Result")
 
 
 class GpuBackend(ABC):
-    """Every engine reads and writes fixed buffers, named after its ports. Edits change the latent in place."""
+    """Engines read and write fixed buffers, named after their ports. Edits change the latent in place."""
 
     floor_db = FP16_FLOOR_DB
     channels_last = False
@@ -281,7 +281,7 @@ class GpuBackend(ABC):
         if not self.uses_graphs:
             return enqueue
         if key not in self._graphs:
-            # A path seen once runs directly: capture costs more than it saves, and TensorRT needs one plain run.
+            # A new path runs directly: it may never recur, and TensorRT needs one plain run before capture.
             if len(self._graphs) == CACHED_GRAPHS:
                 _, oldest = self._graphs.popitem(last=False)
                 if oldest is not None:
