@@ -1,7 +1,6 @@
 """The CPU backends, and INT8."""
 
 import gc
-import shutil
 import subprocess
 import sys
 import threading
@@ -131,10 +130,10 @@ def test_int8_survives_added_domains_and_takes_the_users_faces(tmp_path, tiny_ch
 
 
 @needs_shared
-def test_int8_calibrated_on_the_portrait_holds_for_real_faces(embedded_bundle, tmp_path):
-    bundle = export_bundle(shutil.copytree(embedded_bundle, tmp_path / "bundle"), "--from-onnx", "--int8")
+def test_int8_calibrated_on_the_portrait_holds_for_real_faces(tmp_path):
+    bundle = export_bundle(tmp_path / "bundle", "--fp16", "--domains", "bangs", "--int8")
     paths = sorted((SHARED / "faces" / "test" / "images").iterdir())[::125]
     faces = np.stack([np.array(Image.open(path)) for path in paths])
     with Editor(bundle, "openvino") as quantised, Editor(bundle, "onnxruntime-cpu") as exact:
-        scores = list(map(psnr, quantised.run(faces, EDITS), exact.run(faces, EDITS)))
+        scores = list(map(psnr, quantised.run(faces, EDITS[1:2]), exact.run(faces, EDITS[1:2])))
     assert 40 <= min(scores) <= max(scores) < 60

@@ -100,13 +100,31 @@ def quantised_graphs(
         choices[engine] = _choose(engine, quantiser.work, errors)
     trial = base.replacing({name: one.graph(choices[name]) for name, one in quantisers.items()})
     for case in cases:
-        while (suspects := [name for name in case.engines if choices.get(name)]) and not case.holds(trial):
-            worst = min(suspects, key=lambda name: case.score(exact.taking(name, trial)))
-            del choices[worst][len(choices[worst]) * 4 // 5 :]
-            trial = trial.replacing({worst: quantisers[worst].graph(choices[worst])})
+        trial = _mend(case, trial, exact, quantisers, choices)
     for name, one in quantisers.items():
         report(f"{name}: {len(choices[name])} of {len(one.work)} wide convolutions in INT8")
     return {name: one.graph(choices[name]) for name, one in quantisers.items()}
+
+
+def _mend(
+    case: _Case,
+    trial: _Simulation,
+    exact: _Simulation,
+    quantisers: dict[str, Quantiser],
+    choices: dict[str, list[str]],
+) -> _Simulation:
+    """Take layers out of `choices` until the case holds: each time the worst one of the worst engine."""
+    ranked = set()
+    while (suspects := [name for name in case.engines if choices.get(name)]) and not case.holds(trial):
+        engine = min(suspects, key=lambda name: case.score(exact.taking(name, trial)))
+        layers, graph = choices[engine], quantisers[engine].graph
+        if engine not in ranked:
+            ranked.add(engine)
+            alone = {layer: case.score(exact.replacing({engine: graph([layer])})) for layer in layers}
+            layers.sort(key=alone.__getitem__)
+        del layers[0]
+        trial = trial.replacing({engine: graph(layers)})
+    return trial
 
 
 def _calibrate(bundle: Bundle, observer: _Observer, faces: np.ndarray) -> list[_Case]:
@@ -167,7 +185,7 @@ def _layer_errors(
 
 
 def _choose(engine: str, work: dict[str, int], errors: dict[str, float]) -> list[str]:
-    """The layers that save most work for their error, best first, until the engine's allowance is spent."""
+    """The layers that save most work for their error, until the engine's allowance is spent."""
     target_db = SHARED_TARGET_DB if engine in (manifest.ENCODER, manifest.GENERATOR) else STEP_TARGET_DB
     allowance, chosen = 10 ** (-target_db / 10), []
     for layer in sorted(work, key=lambda name: errors[name] / work[name]):
