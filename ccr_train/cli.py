@@ -37,8 +37,8 @@ def fit(
     align: options.Align = None,
     masks: options.Masks = None,
     region: options.Regions = None,
-    recolour: Annotated[
-        list[str] | None, Option(metavar="DOMAIN", help="A domain that changes colour only, as hair does.")
+    pairs: Annotated[
+        list[str] | None, Option(help="DOMAIN=shade, paste or recolour: how to composite its pairs.")
     ] = None,
     keep: Annotated[
         list[str] | None, Option(metavar="COLUMN", help="A yes/no label to preserve. [default: Male, Young]")
@@ -109,7 +109,7 @@ def fit(
             rate=rate,
             weights=weights,
             regions=region or [],
-            recolour=recolour or [],
+            pairs=pairs or [],
             keep=keep or [],
             backbone=backbone,
         )

@@ -98,7 +98,9 @@ class Trainer:
             identity = (
                 pretrained_resnet(job.recipe.backbone).to(self.machine.device).eval().requires_grad_(False)
             )
-        context = Context(phase, self._start, learned, job.recoloured, self._deviation(self._start), identity)
+        context = Context(
+            phase, self._start, learned, job.training.pairs, self._deviation(self._start), identity
+        )
         stepper = Stepper(self.model, self.averaged, self.critic, context, self.machine, self._capture)
         return stepper, Validator(job.training, job.held_out, context, self.machine, job.recipe.batch)
 

@@ -22,6 +22,8 @@ from ccr_train.data.table import Table, read_table
 from ccr_train.model import FaceEditor, Provenance
 from ccr_train.recipe import Phase, Recipe, plan_phases
 
+_PAIR_KINDS = ("shade", "paste", "recolour")
+_USUAL_PAIRS = {"hair": "recolour", "bangs": "paste", "glasses": "paste", "smile": "paste"}
 _USUALLY_KEPT = ("Male", "Young")
 
 
@@ -43,7 +45,6 @@ class Job:
     critic: Critic | None
     provenance: Provenance
     learned: list[str]  # the domains that the starting checkpoint could already edit
-    recoloured: list[str]
     training: Sampler
     held_out: Sampler
     identity: dict[str, Any]  # what must match for a run to be resumed
@@ -63,6 +64,9 @@ def prepare(
     table = read_table(source.data, source.labels)
     labels = read_domains(table, recipe.domains, config.domains)
     keep = _kept_labels(table, recipe)
+    pairs = {name: _USUAL_PAIRS.get(name.casefold(), "shade") for name in labels}
+    for name, _, kind in (option.partition("=") for option in recipe.pairs):
+        pairs[find_name(name, labels, "domain")] = find_name(kind, _PAIR_KINDS, "kind of pairs")
     every = config.domains | {name: domain.attributes for name, domain in labels.items()}
     order = [find_name(name, every, "domain") for name in start.order]
     config = replace(config, domains={name: every[name] for name in [*order, *every]})
@@ -76,8 +80,6 @@ def prepare(
     regions, usable = load_regions(faces, recipe.regions, masks, source.skip_bad, say)
     faces = replace(faces, usable=usable)
     check_classes(faces, say)
-    recoloured = [find_name(name, labels, "domain") for name in recipe.recolour]
-    recoloured += [name for name in labels if name.casefold() == "hair"]
     for name in labels:
         if name not in regions and recipe.stages != [1]:
             advice = f"{name} has no region; give one with --masks or --region"
@@ -89,7 +91,7 @@ def prepare(
     critic = None
     if any(phase.is_adversarial for phase in phases):
         critic = Critic(config.domains, keep.shape[1], config.size, config.width)
-    training, held_out = (Sampler(faces, rows, regions, keep, config) for rows in split(faces))
+    training, held_out = (Sampler(faces, rows, regions, pairs, keep, config) for rows in split(faces))
     identity = asdict(recipe) | {
         "data": _describe(faces),
         "masks": [name for name, region in regions.items() if region.masks is not None],
@@ -98,7 +100,7 @@ def prepare(
     }
     provenance = _provenance(base, start, recipe, faces)
     learned = [] if 1 in recipe.stages else learned
-    return Job(recipe, phases, model, critic, provenance, learned, recoloured, training, held_out, identity)
+    return Job(recipe, phases, model, critic, provenance, learned, training, held_out, identity)
 
 
 def _base_config(base: Checkpoint | None, start: Start, recipe: Recipe) -> network.NetworkConfig:

@@ -67,7 +67,9 @@ class ResNet18(nn.Sequential):
         self.deviation = nn.Buffer(torch.tensor(_IMAGENET_DEVIATION)[:, None, None], persistent=False)
 
     def forward(self, input: Tensor) -> Tensor:
-        features: Tensor = super().forward(((input + 1) / 2 - self.mean) / self.deviation)
+        features: Tensor = ((input + 1) / 2 - self.mean) / self.deviation
+        for layer in self:
+            features = layer(features)
         return features.mean((2, 3))
 
 

@@ -3,7 +3,7 @@
 Nothing here reads a value back from the device or draws a random number, so a step can be captured.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +13,7 @@ from torch.nn import functional
 from ccr_train.critic import Critic, critic_view
 from ccr_train.data.batches import PENALTY_INTERVAL, Batch, Plan
 from ccr_train.model import FaceEditor, fuse, to_tensor
-from ccr_train.pairs import paste, recolour, resized, widened
+from ccr_train.pairs import paste, recolour, resized, shade, widened
 from ccr_train.recipe import Phase
 
 Terms = dict[str, Tensor]
@@ -30,7 +30,7 @@ class Context:
     phase: Phase
     start: FaceEditor  # the model as the phase found it
     learned: Collection[str]  # the domains that `start` could already edit
-    recoloured: Collection[str]
+    pairs: Mapping[str, str]  # each domain's kind of composite
     deviation: float  # of the latent
     identity: nn.Module | None = None
 
@@ -170,18 +170,21 @@ class PathLosses:
     def _composite(self, name: str, before: Tensor, region: Tensor) -> Tensor:
         """The latent of a composited target."""
         model, start, donor = self.model, self.context.start, self.donors[name]
-        base = before
-        if name in self.context.recoloured and name in self.context.learned:
+        base, kind = before, self.context.pairs[name]
+        if kind == "recolour" and name in self.context.learned:
             base = start.domain(name)(before, self._style(start, name))  # only its colour needs mending
         is_source = base is self.latents[0]
         picture = self.source if is_source else model.generator(base).float()
-        if name in self.context.recoloured:
+        changes = (self.batch[f"{name}/target"] != self.batch[f"{name}/source"])[:, None, None, None]
+        if kind == "recolour":
             donor_region = self._region(name, "donor_region")
             assert donor_region is not None
             composite = recolour(picture, region, donor, donor_region)
+        elif kind == "paste":
+            composite = paste(picture, region * changes, donor)
         else:
-            changes = self.batch[f"{name}/target"] != self.batch[f"{name}/source"]
-            composite = paste(picture, region * changes[:, None, None, None], donor)
+            typical = (self._pictures(f"{name}/typical_{key}") for key in ("source", "target"))
+            composite = shade(picture, region * changes, *typical)
         wanted: Tensor = model.encoder(composite).float()
         return wanted if is_source else base + wanted - model.encoder(picture).float()
 
@@ -244,8 +247,8 @@ class PathLosses:
             loss = hinge.sum(1).mean()
             if penalty:
                 pictures = judged.real.detach().requires_grad_()
-                # `forward` bypasses the compiled module, which cannot be differentiated twice.
-                score = (critic.forward(pictures, donor_keep)[:, columns] * one_hot).sum()
+                # The class's own method, since the compiled one cannot be differentiated twice.
+                score = (Critic.forward(critic, pictures, donor_keep)[:, columns] * one_hot).sum()
                 (slope,) = torch.autograd.grad(score, pictures, create_graph=True)
                 loss = loss + _PENALTY_WEIGHT / 2 * PENALTY_INTERVAL * slope.square().sum((1, 2, 3)).mean()
             losses.append(loss)

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+_SHADE_GAIN = 2.2  # a mean over faint and strong examples is fainter than a clear one
+
 
 def resized(mask: Tensor, like: Tensor) -> Tensor:
     if mask.shape[-1] > like.shape[-1]:
@@ -32,6 +34,15 @@ def paste(pictures: Tensor, mask: Tensor, donors: Tensor) -> Tensor:
     shift = nearby / (_blurred(_blurred(edge, reach), reach) + 1e-3)
     matched = donors + resized(shift, pictures)
     return torch.lerp(pictures, matched.clamp(-1, 1), resized(_blurred(mask, 1), pictures))
+
+
+def shade(pictures: Tensor, mask: Tensor, typical_source: Tensor, typical_target: Tensor) -> Tensor:
+    """Lighten and darken the face as one attribute's mean face differs from the other's. Its detail stays."""
+    difference = ((typical_target + 1.1) / (typical_source + 1.1)).log()
+    difference = difference - _mean(resized(difference, mask), widened(mask, 2) - mask)
+    difference = torch.minimum(_SHADE_GAIN * difference, difference)  # stronger lightening would glow
+    gain = torch.exp(difference * resized(_blurred(mask, 1), pictures))
+    return ((pictures + 1) * gain - 1).clamp(-1, 1)
 
 
 def recolour(pictures: Tensor, mask: Tensor, donors: Tensor, donor_mask: Tensor) -> Tensor:

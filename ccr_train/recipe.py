@@ -37,7 +37,7 @@ class Recipe:
     rate: float = 1.0  # a factor on every learning rate
     weights: dict[str, float] = field(default_factory=dict)
     regions: list[str] = field(default_factory=list)
-    recolour: list[str] = field(default_factory=list)
+    pairs: list[str] = field(default_factory=list)
     keep: list[str] = field(default_factory=list)
     backbone: str = BACKBONE
 

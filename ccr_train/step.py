@@ -1,6 +1,7 @@
 """One training step: gradients, captured as a CUDA graph where possible, then the parts' updates."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -193,12 +194,9 @@ def compile_modules(model: FaceEditor, critic: Critic | None) -> None:
     for name in model.config.domains:
         modules += [model.domain(name).translator, model.domain(name).extractor]
     for module in modules:
-        # Dynamo skips torch's own Sequential.forward unless it is handed the module itself.
-        module._compiled_call_impl = torch.compile(_calling(module), dynamic=False)
+        module.forward = _compiled(module.forward)
 
 
-def _calling(module: nn.Module) -> Any:
-    def call(*inputs: Tensor) -> Any:
-        return module.forward(*inputs)
-
-    return call
+def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
+    # Through a function of ours, because the compiler will not start in torch's own Sequential.forward.
+    return torch.compile(lambda *inputs: forward(*inputs), dynamic=False)

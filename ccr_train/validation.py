@@ -1,5 +1,7 @@
 """Scores the averaged model on held-out faces, to choose the best checkpoint and to notice a collapse."""
 
+from itertools import zip_longest
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -56,7 +58,15 @@ class Validator:
         plans = [draw_plan(phase, order, 0, step) for step in range(max(_BATCHES, len(phase.domains)))]
         count = min(batch, _LARGEST_BATCH)
         self._batches = [(plan, held_out.draw(phase, plan, count, [i])) for i, plan in enumerate(plans)]
-        shown = held_out.rows[: 4 * _SHEET_FACES if machine.is_gpu else _SHEET_FACES]
+        classes = [
+            held_out.faces.rows_of(name, code, held_out.rows)
+            for name in phase.domains
+            for code in range(len(held_out.config.domains[name]))
+        ]
+        in_turn = (
+            row for rows in zip_longest(*classes or [held_out.rows]) for row in rows if row is not None
+        )
+        shown = list(dict.fromkeys(in_turn))[: 4 * _SHEET_FACES if machine.is_gpu else _SHEET_FACES]
         self._faces = torch.from_numpy(held_out.faces.pixels[shown]).to(machine.device)
 
     @torch.no_grad()

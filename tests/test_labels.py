@@ -144,6 +144,12 @@ def test_a_spreadsheet_may_drop_zeros_and_suffixes(folder):
     }
 
 
+def test_stray_spellings_make_no_new_attribute(folder):
+    content = "file,hair,smile\n002.jpg,red,1e+00\n003.jpg,Red.,0e+00\n004.jpg,\uff52ed,\uff11\n"
+    assert set(read(folder, content, "hair").values()) == {"red"}
+    assert list(read(folder, content, "smile").values()) == ["with", "without", "with"]
+
+
 def test_a_running_number_is_not_taken_for_the_names(folder):
     content = ",file,smile\n2,005.jpg,1\n3,006.jpg,0\n4,007.jpg,0\n"
     assert list(read(folder, content, "smile")) == ["005.jpg", "006.jpg", "007.jpg"]

@@ -7,7 +7,7 @@ from ccr_runtime.photos.samples import PORTRAIT
 from ccr_train.data.faces import Source, load_faces, read_domains, split
 from ccr_train.data.regions import load_regions
 from ccr_train.data.table import read_table
-from ccr_train.pairs import paste, recolour
+from ccr_train.pairs import paste, recolour, shade
 from training_support import fit, write_faces
 
 
@@ -104,4 +104,6 @@ def test_composites_change_the_region_only():
     donor[..., 28:36, 28:36] += 0.4
     pasted = paste(face, mask, donor)
     assert pasted[0, 0, 32, 32] == pytest.approx(-0.1, abs=0.02)  # the donor's mark, in the face's colour
+    shaded = shade(face, mask, donor, torch.full_like(donor, 0.3))
+    assert shaded[0, 0, 32, 32] < -0.6 and shaded[0, 0, 20, 20] == pytest.approx(-0.5, abs=0.01)
     assert recoloured[..., :8, :].equal(face[..., :8, :]) and pasted[..., :8, :].equal(face[..., :8, :])

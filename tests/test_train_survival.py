@@ -32,7 +32,7 @@ run = fit.Trainer.run
 def reporting(self):
     run(self)
     faces = self._draw(self.job.phases[0], 0)[1]["faces"]
-    lines = [checkpoint.fingerprint(t) for t in (self.model.state_dict(), self.critic.state_dict(), {"": faces})]
+    lines = map(checkpoint.fingerprint, (self.model.state_dict(), self.critic.state_dict(), {"": faces}))
     (self.folder.path / f"rank{self.machine.rank}").write_text(" ".join(lines))
 fit.Trainer.run = reporting
 cli.main()

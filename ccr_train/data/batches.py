@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from ccr_train.data.faces import FaceSet, Rows
 from ccr_train.data.labels import Codes
+from ccr_train.data.pictures import Pixels
 from ccr_train.data.regions import Region
 from ccr_train.model import Config
 from ccr_train.recipe import Phase
@@ -23,6 +24,7 @@ PENALTY_INTERVAL = 8
 _LONGEST_PATH = 3
 _NOISES = 16  # candidates for the one whose style is nearest a donor's
 _DONOR_CANDIDATES = 384
+_AVERAGED_FACES = 1000
 _SMALLEST_GROUP = 8
 _CROP, _CROPS_PER_FACE = 96, 4
 _ANY_SOURCE, _SAME_ATTRIBUTE, _REFERENCED, _OWN_DONOR = 0.25, 0.15, 0.45, 0.08
@@ -54,13 +56,20 @@ class Sampler:
     """Batches from some rows of a data set, with every attribute equally likely."""
 
     def __init__(
-        self, faces: FaceSet, rows: Rows, regions: Mapping[str, Region], keep: Codes, config: Config
+        self,
+        faces: FaceSet,
+        rows: Rows,
+        regions: Mapping[str, Region],
+        pairs: Mapping[str, str],
+        keep: Codes,
+        config: Config,
     ) -> None:
         """`keep` is N,K: labels of -1, 0 (unknown) or 1 that no edit should change."""
         self.faces, self.rows, self.regions, self.config = faces, rows, regions, config
-        self._keep = keep
+        self.pairs, self._keep = pairs, keep
         self._group = np.unique(keep, axis=0, return_inverse=True)[1].reshape(-1)
         self._classes: dict[tuple[str, int, int | None], Rows] = {}
+        self._means: dict[tuple[str, int, int], Pixels] = {}
 
     def _class(self, domain: str, attribute: int, like: int | None = None) -> Rows:
         """An attribute's faces; where there are enough, only those with the kept labels of face `like`."""
@@ -124,8 +133,11 @@ class Sampler:
         region = self.regions.get(name)
         pools = [self._class(name, attribute, row) for attribute, row in zip(target, rows, strict=True)]
         donors = np.array([random.choice(pool) for pool in pools])
-        if paired and region and region.ellipse is not None:
-            donors = self._similar(rows, pools, region, random)
+        kind = self.pairs[name] if paired and region else None
+        if region and kind == "paste":
+            donors = np.array(
+                [self._similar(*each, region, random) for each in zip(rows, pools, strict=True)]
+            )
         referenced = random.random(count) < _REFERENCED
         if paired:  # without pairs that ask for no change, a translator learns to toggle
             own = (random.random(count) < _OWN_DONOR) & (source >= 0)
@@ -141,17 +153,31 @@ class Sampler:
             "donor": self.faces.pixels[donors],
             "donor_keep": self._keep[donors].astype(np.float32),
         }
+        if kind == "shade":
+            present = np.where(source < 0, (target + 1) % choices, source)
+            for key, codes in (("typical_source", present), ("typical_target", target)):
+                lesson[key] = np.stack(
+                    [self._typical(name, *each) for each in zip(codes, donors, strict=True)]
+                )
         return lesson | ({"region": region.of(rows), "donor_region": region.of(donors)} if region else {})
 
-    def _similar(self, rows: Rows, pools: list[Rows], region: Region, random: np.random.Generator) -> Rows:
-        """For each face, the donor that looks most like it just outside the region, as a match of pose."""
-        inside = functional.avg_pool2d(torch.from_numpy(region.of(rows)).float()[:, None] / 255, 2)
-        rings = (functional.max_pool2d(inside, 9, 1, 4) - inside).flatten(1) + 0.02
-        donors = []
-        for row, pool, ring in zip(rows, pools, rings, strict=True):
-            candidates = random.choice(pool, min(len(pool), _DONOR_CANDIDATES), replace=False)
-            small = self.faces.pixels[np.append(candidates, row), 4::8, 4::8, 1]
-            gaps = torch.from_numpy(small[:-1].astype(np.float32) - small[-1]).flatten(1)
-            gaps -= (gaps @ ring / ring.sum())[:, None]
-            donors.append(candidates[int((gaps.abs() @ ring).argmin())])
-        return np.array(donors)
+    def _similar(self, row: int, pool: Rows, region: Region, random: np.random.Generator) -> int:
+        """The face from the pool that looks most like `row` just outside the region, as a match of pose."""
+        inside = functional.avg_pool2d(torch.from_numpy(region.of(np.array([row]))).float() / 255, 2)
+        ring = (functional.max_pool2d(inside, 9, 1, 4) - inside).flatten() + 0.02
+        candidates = random.choice(pool, min(len(pool), _DONOR_CANDIDATES), replace=False)
+        small = self.faces.pixels[np.append(candidates, row), 4::8, 4::8, 1]
+        gaps = torch.from_numpy(small[:-1].astype(np.float32) - small[-1]).flatten(1)
+        gaps -= (gaps @ ring / ring.sum())[:, None]
+        return int(candidates[int((gaps.abs() @ ring).argmin())])
+
+    def _typical(self, name: str, attribute: int, like: int) -> Pixels:
+        """The mean of an attribute's faces that have the kept labels of face `like`."""
+        key = (name, attribute, int(self._group[like]))
+        if key not in self._means:
+            rows = self._class(name, attribute, like)[:_AVERAGED_FACES]
+            total = np.zeros(self.faces.pixels.shape[1:], np.uint32)
+            for row in rows:
+                total += self.faces.pixels[row]
+            self._means[key] = (total // len(rows)).astype(np.uint8)
+        return self._means[key]

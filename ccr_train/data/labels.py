@@ -1,6 +1,7 @@
 """Turns a table's columns into one attribute per face and domain, as `--domain` describes."""
 
 import re
+import unicodedata
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,7 +26,7 @@ _CELEBA = {
 _YES = {"yes", "y", "true", "t", "x", "with", "✓", "✔", "ja", "wahr", "oui", "vrai", "sí", "verdadero"}
 _NO = {"no", "n", "false", "f", "without", "nein", "falsch", "non", "faux", "falso"}
 _BLANK = {"", "na", "n/a", "#n/a", "nan", "null", "?", "-", "–", "—", "unknown"}  # noqa: RUF001
-_NUMBER = re.compile(r"'?([-+−]?[01])(?:[.,]0+)?")  # noqa: RUF001
+_NUMBER = re.compile(r"'?([-+−]?[01])(?:[.,]0+)?(?:e\+?0+)?")  # noqa: RUF001
 _MAX_ATTRIBUTES = 64
 
 Codes = NDArray[np.int64]
@@ -56,7 +57,9 @@ def read_domain(table: Table, spec: str, attributes: list[str] | None = None) ->
             # With folders of folders, the first level names domains and cannot be taken for attributes.
             source = name if any(heading for heading, _ in table.columns) else ""
         else:
-            source = _CELEBA.get(name.casefold(), name)
+            usual = _CELEBA.get(name.casefold(), name)
+            first = _key(usual.rpartition(":")[2])
+            source = usual if any(_key(heading) == first for heading, _ in table.columns) else name
     if ":" in source:
         found, codes = _from_flags(table, source)
     else:
@@ -77,7 +80,11 @@ def read_domain(table: Table, spec: str, attributes: list[str] | None = None) ->
 
 
 def _key(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", fold(name))
+    return re.sub(r"[\s_-]+", "_", _word(name))
+
+
+def _word(cell: str) -> str:
+    return fold(unicodedata.normalize("NFKC", cell)).removesuffix(".")
 
 
 def _column(table: Table, heading: str) -> list[str]:
@@ -94,7 +101,7 @@ def _column(table: Table, heading: str) -> list[str]:
 
 def _flag(cell: str) -> int | None:
     """1, 0 or UNKNOWN; None for a cell that is no kind of yes or no."""
-    word = fold(cell)
+    word = _word(cell)
     if number := _NUMBER.fullmatch(word):
         return int(number[1] in ("1", "+1"))
     return 1 if word in _YES else 0 if word in _NO else UNKNOWN if word in _BLANK else None
@@ -111,7 +118,7 @@ def read_flags(table: Table, heading: str) -> Codes:
         if flag is None:
             where = _place(table, cells.index(cell))
             raise UsageError(f"{where}: {heading} is {cell!r}, where yes or no (1, or 0 or -1) belongs")
-    numbers = {number[1].lstrip("+") for cell in meaning if (number := _NUMBER.fullmatch(fold(cell)))}
+    numbers = {number[1].lstrip("+") for cell in meaning if (number := _NUMBER.fullmatch(_word(cell)))}
     if "0" in numbers and numbers - {"0", "1"}:
         raise UsageError(
             f"{table.source}: {heading} has both 0 and -1, and either could mean no; leave unknowns empty"

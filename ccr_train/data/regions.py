@@ -24,7 +24,7 @@ ELLIPSES: dict[str, Ellipse] = {
     "bangs": (128, 78, 90, 62),
     "glasses": (128, 126, 96, 36),
     "smile": (128, 188, 52, 28),
-    "beard": (128, 204, 72, 48),
+    "beard": (128, 202, 66, 48),
 }
 REDUCTION = 4  # regions are kept at this fraction of the picture's side
 _CELEBAMASK_HEAD = ("skin", "hair", "hat", "eye_g", "l_ear", "r_ear")

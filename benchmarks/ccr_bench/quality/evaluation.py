@@ -148,7 +148,8 @@ class Evaluation:
 
     def _variety(self, rows: Rows, latent: Floats) -> dict[str, Pixels]:
         """The same edits with two seeds and two references; returns them as columns of the sheet."""
-        columns, random = {}, np.random.default_rng(self.seed)
+        columns: dict[str, Pixels] = {}
+        random = np.random.default_rng(self.seed)
         for name in self.order:
             pairs = {"seed": [self._edited(latent, self.step(name, rows, draw)) for draw in (0, 1)]}
             pools = [self.faces.rows_of(name, code, self.faces.usable) for code in self._targets[name][rows]]
@@ -168,7 +169,7 @@ class Evaluation:
             present = np.array([verdicts[name] == self._targets[name][rows] for name in self.order])
             right = ~present if figure == "RAC" else present
             self._tally[mode, figure, "per_domain"] += list(right.mean(0))
-            self._tally[mode, figure, "all_domains"] += list(right.all(0))
+            self._tally[mode, figure, "all_domains"] += list(right.min(0))
 
     def _mean(self, *key: str) -> float | None:
         return float(np.mean(values)) if (values := self._tally.get(key)) else None

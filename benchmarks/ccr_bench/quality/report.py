@@ -68,14 +68,10 @@ def measure_quality(
         evaluation.add(rows[start : start + _CHUNK])
 
     notes = [
-        f"{name} has no region, so no change outside it: pass --masks"
-        for name in labels
-        if name not in regions
+        f"{name} has no region to measure against: pass --masks" for name in labels if name not in regions
     ]
     if unjudged := [name for name in labels if name not in known_specs]:
-        notes.append(
-            f"no judge for {', '.join(unjudged)}, so no accuracy: train one with ccr-train classifier"
-        )
+        notes.append(f"no judge for {', '.join(unjudged)}, so no accuracy: see ccr-train classifier")
     run: dict[str, Any] = {
         "data": str(source.data),
         "faces": len(rows),
@@ -92,7 +88,7 @@ def measure_quality(
 
 
 def _fit_judge(judge: Judge, editor: Editor) -> dict[str, str]:
-    """Make the judge answer in the bundle's names and numbers; returns its `--domain` for each that it knows."""
+    """Make the judge answer in the bundle's names and numbers; returns its `--domain` options."""
     spelled = {name.casefold(): name for name in editor.domains}
     domains, specs = {}, {}
     for head, (name, attributes) in zip(judge.heads, judge.config.domains.items(), strict=True):
