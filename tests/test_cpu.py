@@ -67,6 +67,21 @@ def test_an_error_in_a_lane_reaches_the_caller_and_closing_ends_the_lanes(tiny_b
     assert not any(lane.is_alive() for lane in lanes)
 
 
+def test_a_thread_that_outlives_the_main_one_can_edit(tiny_bundle):
+    script = f"""
+import threading, numpy
+from ccr_runtime import Editor
+editor = Editor({str(tiny_bundle)!r}, "onnxruntime-cpu", threads=2)
+
+def later():
+    threading.main_thread().join()
+    print(len(editor.run(numpy.zeros((4, 64, 64, 3), "uint8"), [])))
+
+threading.Thread(target=later).start()
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "4\n"
+
+
 def test_neither_library_starts_its_telemetry(tiny_bundle, monkeypatch):
     script = f"""
 import os, sys

@@ -50,12 +50,15 @@ class Net:
         plain = self.serialise(output)
         (expected,) = CpuSession(plain, session_options(1))(self.x)
         graph = StoredGraph(tiled_graph(plain), tiled=True).unpack()
-        session = CpuSession(graph.onnx, session_options(1), graph.weights)
+        session = CpuSession(graph.onnx, session_options(1)).with_weights(graph.weights)
         (result,) = session(np.ascontiguousarray(self.x.transpose(0, 2, 3, 1)))
         if session.outputs[0].endswith(CHANNELS_LAST):
             result = result.transpose(0, 3, 1, 2)
         np.testing.assert_allclose(result, expected, atol=2e-4)
-        assert len(graph.weights) == winograd_layers
+        assert (
+            sum(weight.ndim == 1 and weight.size > 1000 for weight in graph.weights.values())
+            == winograd_layers
+        )
 
 
 @settings(derandomize=True, deadline=None, max_examples=25)

@@ -14,7 +14,7 @@ from onnx import NodeProto
 
 from ccr_export.onnx_builder import Builder, Source, attributes, float_port, is_plain_convolution
 from ccr_export.winograd import Tiling, transforms
-from ccr_runtime.backends.cpu_graphs import CHANNELS_LAST
+from ccr_runtime.backends.cpu_graphs import CHANNELS_LAST, TRANSFORM
 
 # Below these, the transforms or the reading of the larger weights cost more than the products save.
 MIN_CHANNELS = 64
@@ -62,7 +62,10 @@ def tiling_of(source: Source, node: NodeProto) -> Tiling | None:
         (tiling.kernel, tiling.stride, tiling.dilation) == (4, 2, 1)
     )
     gains = min(inputs * tiling.stride**2, outputs) >= MIN_CHANNELS and tiling.count >= MIN_TILES
-    return tiling if fits and gains else None
+    if not fits or not gains:
+        return None
+    # Larger tiles have larger weights. With few tiles, reading them takes longer than using them.
+    return tiling if inputs * tiling.stride**2 <= 8 * tiling.count else replace(tiling, tile=2)
 
 
 def _reading_order(shape: tuple[int, ...]) -> np.ndarray:
@@ -94,6 +97,7 @@ class _Rewriter:
             "AveragePool": self._pool,
             "Conv": self._convolve,
             "DepthToSpace": self._shuffle,
+            "Gemm": self._dense,
             "ReduceMean": self._average,
             "Resize": self._enlarge,
             "Slice": self._crop,
@@ -132,6 +136,18 @@ class _Rewriter:
             moved = self._graph.add("Transpose", name, perm=[0, 2, 3, 1])
             self._tables[name] = self._from_channels_last(moved, name)
         return self._tables[name]
+
+    def _weights(self, values: np.ndarray, transform: np.ndarray | None = None) -> str:
+        """Weights are inputs, so that all domains share one compiled graph and all lanes one copy of them."""
+        name = f"weights{len(self._inputs)}"
+        self.arrays[name] = np.ascontiguousarray(values)
+        if transform is None:
+            self._inputs[name] = float_port(name, values.shape)
+            return name
+        self.arrays[name + TRANSFORM] = transform  # applied at load: it makes them four times the size
+        # For an input of known size, OpenVINO would fill memory of its own that it never reads.
+        self._inputs[name] = float_port(name, ["length"])
+        return self._graph.reshape(name, len(transform), len(values), values.shape[2])
 
     def _gather(self, tensor: str, rows: np.ndarray) -> str:
         return self._graph.add("Gather", tensor, rows.astype(np.int32).ravel(), axis=0)
@@ -180,10 +196,10 @@ class _Rewriter:
         else:
             if len(weight) > table.channels:  # ordering it for an output is cheaper now than once it is wider
                 table = self._tables[node.input[0]] = self._in_reading_order(table)
-            product = self._graph.add("MatMul", table.tensor, weight[:, :, 0, 0].T.astype(np.float32))
+            product = self._graph.add("MatMul", table.tensor, self._weights(weight[:, :, 0, 0].T))
             table = replace(table, tensor=product, channels=len(weight))
         for bias in biases:
-            table = replace(table, tensor=self._graph.add("Add", table.tensor, bias.astype(np.float32)))
+            table = replace(table, tensor=self._graph.add("Add", table.tensor, self._weights(bias)))
         return self._define(name, table)
 
     def _channel_order(self, name: str) -> np.ndarray:
@@ -201,23 +217,38 @@ class _Rewriter:
         )
 
     def _winograd(self, table: Table, tiling: Tiling, weight: np.ndarray) -> Table:
-        graph, matrices = self._graph, transforms(tiling.taps)
+        graph, matrices = self._graph, transforms(tiling.tile, tiling.taps)
         taps, positions = tiling.arrange(weight), len(matrices.input)
         inputs, _, outputs = taps.shape
-        # Transformed weights are four times the size. As inputs, they are made once at load and then shared.
-        name = f"weights{len(self.arrays) // 2}"
-        self.arrays |= {f"{name}.taps": taps, f"{name}.transform": matrices.kernel}
-        self._inputs[name] = float_port(name, (positions, inputs, outputs))
+        weights = self._weights(taps, matrices.kernel)
 
         tiles = tiling.count | 1  # with an even count, the rows of a product fall into the same cache sets
         patches = tiling.patches(table.index, outside=table.rows)
         patches = np.pad(patches, ((0, 0), (0, tiles - tiling.count), (0, 0)), constant_values=table.rows)
         padded = graph.add("Concat", table.tensor, np.zeros((1, table.channels), np.float32), axis=0)
         x = graph.add("MatMul", matrices.input, graph.reshape(self._gather(padded, patches), positions, -1))
-        x = graph.add("MatMul", graph.reshape(x, positions, tiles, inputs), name)
+        x = graph.add("MatMul", graph.reshape(x, positions, tiles, inputs), weights)
         x = graph.add("MatMul", matrices.output, graph.reshape(x, positions, -1))
         rows = len(matrices.output) * tiles
         return Table(graph.reshape(x, rows, outputs), rows, outputs, tiling.outputs(tiles))
+
+    def _dense(self, node: NodeProto) -> bool:
+        source = self._source
+        inputs = [
+            self._weights(source.value(name)) if source.is_constant(name) else name for name in node.input
+        ]
+        self._graph.add("Gemm", *inputs, output=node.output[0], **attributes(node))
+        return True
+
+    def _operand(self, name: str, order: Table) -> str:
+        if not self._is_map(name):
+            return self._graph.reshape(name, 1, -1)
+        if not self._source.is_constant(name):
+            return self._arranged(self._table(name), order.index, order.rows).tensor
+        pixels = self._source.value(name)[0].transpose(1, 2, 0)
+        rows = np.zeros((order.rows, pixels.shape[2]), pixels.dtype)
+        rows[order.index] = pixels
+        return self._weights(rows)
 
     def _elementwise(self, node: NodeProto) -> bool:
         _, channels, *sides = self._shapes[node.output[0]] if self._is_map(node.output[0]) else (0, 0)
@@ -230,14 +261,9 @@ class _Rewriter:
             for name, shape in zip(node.input, shapes, strict=True)
         ):
             return False
-        unshared = [table for table in tables if len(np.unique(table.index)) == table.index.size]
+        unshared = [table for table in tables if np.bincount(table.index.ravel()).max() == 1]
         order = unshared[-1] if unshared else self._in_reading_order(tables[0])
-        operands = [
-            self._arranged(self._table(name), order.index, order.rows).tensor
-            if self._is_map(name)
-            else self._graph.reshape(name, 1, -1)
-            for name in node.input
-        ]
+        operands = [self._operand(name, order) for name in node.input]
         result = self._graph.add(node.op_type, *operands, **attributes(node))
         return self._define(node.output[0], Table(result, order.rows, channels, order.index))
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-TILE = 4
 _POINTS = (0.0, 1.0, -1.0, 2.0, -0.5)  # and infinity; -1/2 rounds better than the usual -2
 
 
@@ -21,14 +20,14 @@ class Transforms(NamedTuple):
     output: np.ndarray
 
 
-def transforms(taps: int) -> Transforms:
-    """Toom-Cook interpolation, for a kernel of `taps` x `taps`."""
-    span = TILE + taps - 1
+def transforms(tile: int, taps: int) -> Transforms:
+    """Toom-Cook interpolation, for `tile` x `tile` outputs of a kernel of `taps` x `taps`."""
+    span = tile + taps - 1
 
     def evaluation(terms: int) -> np.ndarray:
         return np.vstack([np.vander(_POINTS[: span - 1], terms, increasing=True), np.eye(terms)[-1]])
 
-    lines = np.linalg.inv(evaluation(span)).T, evaluation(taps), evaluation(TILE).T
+    lines = np.linalg.inv(evaluation(span)).T, evaluation(taps), evaluation(tile).T
     return Transforms(*(np.kron(line, line).round(12).astype(np.float32) for line in lines))
 
 
@@ -41,6 +40,7 @@ class Tiling:
     stride: int
     dilation: int
     padding: int
+    tile: int = 4  # outputs along each side
 
     @property
     def taps(self) -> int:
@@ -50,7 +50,7 @@ class Tiling:
     def starts(self) -> np.ndarray:
         """The first output of each tile, along one axis."""
         outputs = np.arange(self.side)
-        return outputs[outputs % (TILE * self.dilation) < self.dilation]
+        return outputs[outputs % (self.tile * self.dilation) < self.dilation]
 
     @property
     def count(self) -> int:
@@ -58,7 +58,7 @@ class Tiling:
 
     def patches(self, index: np.ndarray, outside: int) -> np.ndarray:
         """From each input pixel's row, the rows that tiles read: (position in the patch, tile, phase)."""
-        steps, phases = np.arange(TILE + self.taps - 1) * self.dilation, np.arange(self.stride)
+        steps, phases = np.arange(self.tile + self.taps - 1) * self.dilation, np.arange(self.stride)
         line = (steps[:, None, None] + self.starts[:, None]) * self.stride + phases
         padded = np.pad(index, (self.padding, line.max()), constant_values=outside)
         rows: np.ndarray = padded[line[:, None, :, None, :, None], line[None, :, None, :, None, :]]
@@ -66,10 +66,12 @@ class Tiling:
 
     def outputs(self, tiles: int) -> np.ndarray:
         """Each output pixel's row, in a table of (position in the tile, one of `tiles`)."""
-        block, within = np.divmod(np.arange(self.side), TILE * self.dilation)
+        block, within = np.divmod(np.arange(self.side), self.tile * self.dilation)
         position, phase = np.divmod(within, self.dilation)
         tile = block * self.dilation + phase
-        rows: np.ndarray = (position[:, None] * TILE + position) * tiles + tile[:, None] * len(self.starts)
+        rows: np.ndarray = (position[:, None] * self.tile + position) * tiles + tile[:, None] * len(
+            self.starts
+        )
         return rows + tile
 
     def arrange(self, weight: np.ndarray) -> np.ndarray:

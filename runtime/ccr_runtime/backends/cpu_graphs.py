@@ -10,8 +10,9 @@ from ccr_runtime.backends.host import CPU_TARGET, cpu_graph
 from ccr_runtime.bundle import Bundle
 
 INT8_TARGET = "int8"
-TILED = "winograd"  # the `library` of a build whose wide convolutions are Winograd matrix products
+TILED = "winograd-1"  # the `library` of a build whose wide convolutions are Winograd matrix products
 CHANNELS_LAST = ".nhwc"  # ends the name of a port that is N,H,W,C
+TRANSFORM = ".transform"  # ends the name of the matrix that turns stored taps into Winograd weights
 _CACHE_LINE = 64
 
 
@@ -33,9 +34,12 @@ class StoredGraph:
         if not self.tiled:
             return Graph(self.content)
         arrays = dict(np.load(io.BytesIO(self.content), allow_pickle=False))
-        names = [name.removesuffix(".taps") for name in arrays if name.endswith(".taps")]
-        weights = {name: _transformed(arrays[f"{name}.transform"], arrays[f"{name}.taps"]) for name in names}
-        return Graph(arrays["graph"].tobytes(), weights)
+        onnx = arrays.pop("graph").tobytes()
+        weights = {name: values.astype(np.float32) for name, values in arrays.items() if "." not in name}
+        for name, values in weights.items():
+            if name + TRANSFORM in arrays:
+                weights[name] = _transformed(arrays[name + TRANSFORM], values)
+        return Graph(onnx, weights)
 
 
 def read_graph(bundle: Bundle, engine: str, *, tiled: bool, int8: bool = False) -> StoredGraph:
@@ -48,11 +52,11 @@ def read_graph(bundle: Bundle, engine: str, *, tiled: bool, int8: bool = False) 
 
 
 def _transformed(transform: np.ndarray, taps: np.ndarray) -> np.ndarray:
-    """(position, tap) @ (input, tap, output) -> (position, input, output), aligned for vector loads."""
+    """(position, tap) @ (input, tap, output) -> flat (position, input, output), aligned for vector loads."""
     shape = len(transform), len(taps), taps.shape[2]
     size = 4 * math.prod(shape)
     memory = np.empty(size + _CACHE_LINE, np.uint8)
     start = -memory.ctypes.data % _CACHE_LINE
     weights = memory[start : start + size].view(np.float32).reshape(shape)
-    np.matmul(transform, taps.astype(np.float32, copy=False), out=weights.swapaxes(0, 1))
-    return weights
+    np.matmul(transform, taps, out=weights.swapaxes(0, 1))
+    return weights.ravel()

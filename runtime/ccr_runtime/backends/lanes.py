@@ -4,6 +4,7 @@ import threading
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -12,6 +13,7 @@ from ccr_runtime.backends.base import Options, chunks
 from ccr_runtime.backends.cpu_graphs import CHANNELS_LAST, Graph, StoredGraph
 from ccr_runtime.backends.host import HostBackend, usable_cores
 from ccr_runtime.errors import BackendError, first_line
+from ccr_runtime.manifest import ENCODER, GENERATOR, translator
 
 MAX_LANES = 8  # each holds its own compiled engines and activations
 
@@ -19,7 +21,7 @@ T = TypeVar("T")
 
 
 class Session(Protocol):
-    """A compiled graph. Calls are thread-safe, take dense arrays and return arrays that the caller owns."""
+    """One engine. Calls are thread-safe, take dense arrays and return arrays that the caller owns."""
 
     inputs: list[str]
     outputs: list[str]
@@ -27,27 +29,38 @@ class Session(Protocol):
     def __call__(self, *inputs: np.ndarray) -> list[np.ndarray]: ...
 
 
-class _Lane(threading.local):
-    sessions: dict[str, Session] | None = None  # None on the app's own threads
+Program = Callable[[dict[str, np.ndarray]], Session]
+"""A compiled graph, which makes a session for each set of weights."""
+
+
+@dataclass
+class _Lane:
+    """Engines compiled for a number of threads."""
+
+    threads: int
+    programs: dict[bytes, Program] = field(default_factory=dict)  # the domains' translators share one
+    sessions: dict[str, Session] = field(default_factory=dict)
+    locks: dict[bytes, threading.Lock] = field(default_factory=dict)
 
 
 class LaneBackend(HostBackend):
     """Compiles each engine at its first use, so that a start pays only for the domains that it edits."""
 
     def __init__(self, graphs: dict[str, StoredGraph], options: Options) -> None:
-        self._stored = graphs
+        self._stored = dict(graphs)
+        self._first_translator = next(name for name in graphs if name.endswith(translator("")))
         self._graphs: dict[str, Graph] = {}
-        self._sessions: dict[str, Session] = {}
-        self._loading = threading.RLock()
-        self._threads = options.threads or usable_cores()
-        self._lane_threads = -(-self._threads // MAX_LANES)
-        self._lanes = self._threads // self._lane_threads
-        self._lane = _Lane()
+        self._unpacking = threading.Lock()
+        threads = options.threads or usable_cores()
+        threads_per_lane = -(-threads // MAX_LANES)
+        self._lanes = threads // threads_per_lane
+        self._whole = _Lane(threads)  # for the app's own threads
+        self._local = threading.local()
         # Its threads start with the first batch, and end when the backend is dropped.
-        self._pool = ThreadPoolExecutor(self._lanes, "ccr-lane", _open_lane, (self._lane,))
+        self._pool = ThreadPoolExecutor(self._lanes, "ccr-lane", _open_lane, (self._local, threads_per_lane))
 
     @abstractmethod
-    def compile(self, graph: Graph, threads: int) -> Session: ...
+    def compile(self, onnx: bytes, threads: int) -> Program: ...
 
     def infer(self, engine: str, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         session = self._session(engine)
@@ -63,32 +76,37 @@ class LaneBackend(HostBackend):
 
     def for_each_face(self, work: Callable[[slice], T], count: int) -> list[T]:
         rows = chunks(count, 1)
-        in_lanes = count - count % self._lanes if self._lanes > 1 else 0
+        in_lanes = count - count % self._lanes if self._has_lanes() else 0
         return [*self._pool.map(work, rows[:in_lanes]), *map(work, rows[in_lanes:])]
 
+    def _has_lanes(self) -> bool:
+        # Once the main thread has ended, pools take no more work, though the app's other threads go on.
+        return self._lanes > 1 and threading.main_thread().is_alive()
+
     def _session(self, engine: str) -> Session:
-        lane = self._lane.sessions
-        if lane is not None:
-            if engine not in lane:
-                lane[engine] = self._load(engine, self._lane_threads)
-            return lane[engine]
-        if engine not in self._sessions:
-            with self._loading:
-                if engine not in self._sessions:
-                    self._sessions[engine] = self._load(engine, self._threads)
-        return self._sessions[engine]
+        lane: _Lane = getattr(self._local, "lane", self._whole)
+        if engine not in lane.sessions:
+            if engine == ENCODER and lane is self._whole and self._has_lanes():
+                self._pool.submit(self._load, lane, self._first_translator, GENERATOR)  # on an idle core
+            self._load(lane, engine)
+        return lane.sessions[engine]
 
-    def _load(self, engine: str, threads: int) -> Session:
-        with self._loading:
-            if engine not in self._graphs:
-                self._graphs[engine] = self._stored[engine].unpack()
-        try:
-            return self.compile(self._graphs[engine], threads)
-        except MemoryError:
-            raise
-        except Exception as error:  # the vendor libraries' errors share no narrower base
-            raise BackendError(f"{engine} cannot be compiled: {first_line(error)}") from error
+    def _load(self, lane: _Lane, *engines: str) -> None:
+        for engine in engines:
+            with self._unpacking:
+                if engine not in self._graphs:
+                    self._graphs[engine] = self._stored[engine].unpack()
+                    del self._stored[engine]
+            graph = self._graphs[engine]
+            with lane.locks.setdefault(graph.onnx, threading.Lock()):
+                if graph.onnx not in lane.programs:
+                    try:
+                        lane.programs[graph.onnx] = self.compile(graph.onnx, lane.threads)
+                    except Exception as error:  # the vendor libraries' errors share no narrower base
+                        raise BackendError(f"{engine} cannot be compiled: {first_line(error)}") from error
+                if engine not in lane.sessions:
+                    lane.sessions[engine] = lane.programs[graph.onnx](graph.weights)
 
 
-def _open_lane(lane: _Lane) -> None:
-    lane.sessions = {}
+def _open_lane(local: threading.local, threads: int) -> None:
+    local.lane = _Lane(threads)

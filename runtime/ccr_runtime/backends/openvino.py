@@ -2,15 +2,16 @@
 
 import sys
 import threading
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from ccr_runtime.backends.base import LOW_PRECISION_FLOOR_DB, Options
-from ccr_runtime.backends.cpu_graphs import Graph, read_graph
+from ccr_runtime.backends.cpu_graphs import read_graph
 from ccr_runtime.backends.host import processor_name
-from ccr_runtime.backends.lanes import LaneBackend
+from ccr_runtime.backends.lanes import LaneBackend, Program
 from ccr_runtime.bundle import Bundle
 
 _CONVERTER = "openvino.tools.ovc"
@@ -83,14 +84,17 @@ class OpenVinoBackend(LaneBackend):
             f"OpenVINO {openvino.__version__.split('-')[0]}, {arithmetic}, on {processor_name()}"
         )
 
-    def compile(self, graph: Graph, threads: int) -> _Request:
-        model = self._core.read_model(graph.onnx)
-        if model.is_dynamic():
-            model.reshape({port: [1, *list(port.partial_shape)[1:]] for port in model.inputs})
+    def compile(self, onnx: bytes, threads: int) -> Program:
+        model = self._core.read_model(onnx)
+        batched = [
+            port for port in model.inputs if port.partial_shape.is_dynamic and len(port.partial_shape) > 1
+        ]
+        if batched:
+            model.reshape({port: [1, *list(port.partial_shape)[1:]] for port in batched})
         settings = {
             "INFERENCE_PRECISION_HINT": self._precision,  # left alone, it is FP16 on ARM
             "INFERENCE_NUM_THREADS": threads,
             "NUM_STREAMS": 1,
             "ENABLE_CPU_PINNING": False,  # every lane would take the same first core
         }
-        return _Request(self._core.compile_model(model, "CPU", settings), graph.weights)
+        return partial(_Request, self._core.compile_model(model, "CPU", settings))

@@ -1,15 +1,15 @@
 """ONNX Runtime on the CPU: the reference backend."""
 
+import copy
 import os
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from ccr_runtime.backends.base import Options
-from ccr_runtime.backends.cpu_graphs import Graph, read_graph
+from ccr_runtime.backends.cpu_graphs import read_graph
 from ccr_runtime.backends.host import processor_name, usable_cores
-from ccr_runtime.backends.lanes import LaneBackend
+from ccr_runtime.backends.lanes import LaneBackend, Program
 from ccr_runtime.bundle import Bundle
 
 # Official builds upload usage events unless this is set before they start (onnxruntime/Privacy.md).
@@ -28,11 +28,17 @@ def session_options(threads: int | None) -> Any:
 
 
 class CpuSession:
-    def __init__(self, graph: bytes, options: Any, weights: Mapping[str, np.ndarray] | None = None) -> None:
+    def __init__(self, graph: bytes, options: Any) -> None:
         self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-        self._weights = dict(weights or {})
-        self.inputs = [port.name for port in self._session.get_inputs() if port.name not in self._weights]
+        self._weights: dict[str, np.ndarray] = {}
+        self.inputs = [port.name for port in self._session.get_inputs()]
         self.outputs = [port.name for port in self._session.get_outputs()]
+
+    def with_weights(self, weights: dict[str, np.ndarray]) -> "CpuSession":
+        """The same session, with these inputs fixed."""
+        bound = copy.copy(self)
+        bound._weights, bound.inputs = weights, [name for name in self.inputs if name not in weights]
+        return bound
 
     def __call__(self, *inputs: np.ndarray) -> list[np.ndarray]:
         return list(self._session.run(None, dict(zip(self.inputs, inputs, strict=True)) | self._weights))
@@ -45,7 +51,7 @@ class OrtCpuBackend(LaneBackend):
         )
         self.description = f"ONNX Runtime {onnxruntime.__version__}, FP32, on {processor_name()}"
 
-    def compile(self, graph: Graph, threads: int) -> CpuSession:
+    def compile(self, onnx: bytes, threads: int) -> Program:
         settings = session_options(threads)
         settings.add_free_dimension_override_by_name("batch", 1)
-        return CpuSession(graph.onnx, settings, graph.weights)
+        return CpuSession(onnx, settings).with_weights
