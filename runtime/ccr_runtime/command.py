@@ -1,6 +1,5 @@
 """What every `ccr-*` command shares: short errors and honest exit codes."""
 
-import atexit
 import gc
 import logging
 import sys
@@ -30,9 +29,8 @@ def run_app(app: typer.Typer) -> NoReturn:
     )  # the runtime never prints, but a command should show a long build
     progress.handlers = [logging.StreamHandler()]
     progress.setLevel(logging.INFO)
-    # Importing torch makes millions of lasting objects; walking them, now and at exit, costs seconds.
+    # Importing torch makes millions of lasting objects; walking them again and again costs seconds.
     gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
     try:
         sys.exit(app(standalone_mode=False))
     except (CCRError, OSError, MemoryError) as error:
