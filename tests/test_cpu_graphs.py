@@ -73,6 +73,11 @@ def test_convolutions_of_any_size_and_padding(side, geometry, padding):
     net.check(net.conv(first, kernel, 72, stride, dilation, padding), winograd_layers=2)
 
 
+def test_a_large_map_goes_in_strips():
+    net = Net(130)
+    net.check(net.conv(net.conv("x")), winograd_layers=2)
+
+
 @pytest.mark.parametrize("mode", ["CRD", "DCR"])
 def test_shuffles_crops_and_enlargements_move_only_indices(mode):
     net = Net(17)

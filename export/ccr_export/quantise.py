@@ -22,7 +22,7 @@ class Range:
     low: np.ndarray
     high: np.ndarray
     total: np.ndarray  # of the samples' means
-    samples: int
+    samples: int = 0
 
 
 class Quantiser:
@@ -53,7 +53,9 @@ class Quantiser:
         own = len(self._source.graph.output)
         for name, values in zip(self._taps, outputs[own:], strict=True):
             planes = values.reshape(values.shape[1], -1)
-            seen = self._ranges.setdefault(name, Range(*np.zeros((3, len(planes)), np.float32), samples=0))
+            if name not in self._ranges:
+                self._ranges[name] = Range(*np.zeros((3, len(planes)), np.float32))
+            seen = self._ranges[name]
             seen.low = np.minimum(seen.low, planes.min(axis=1))
             seen.high = np.maximum(seen.high, planes.max(axis=1))
             seen.total += planes.mean(axis=1)

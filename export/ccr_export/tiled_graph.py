@@ -19,6 +19,8 @@ from ccr_runtime.backends.cpu_graphs import CHANNELS_LAST, TRANSFORM
 # Below these, the transforms or the reading of the larger weights cost more than the products save.
 MIN_CHANNELS = 64
 MIN_TILES = 16
+STRIP_BYTES = 2_500_000  # larger maps go in strips, so that their transformed tiles stay in cache
+MIN_STRIP_TILES = 128  # each strip reads all the weights again
 
 _ELEMENTWISE = ("Add", "Cast", "Div", "LeakyRelu", "Mul", "Neg", "Relu", "Sigmoid", "Sub")
 
@@ -222,15 +224,23 @@ class _Rewriter:
         inputs, _, outputs = taps.shape
         weights = self._weights(taps, matrices.kernel)
 
-        tiles = tiling.count | 1  # with an even count, the rows of a product fall into the same cache sets
-        patches = tiling.patches(table.index, outside=table.rows)
-        patches = np.pad(patches, ((0, 0), (0, tiles - tiling.count), (0, 0)), constant_values=table.rows)
+        strips = -(-4 * positions * tiling.count * max(inputs, outputs) // STRIP_BYTES)
+        strips = min(strips, max(1, tiling.count // MIN_STRIP_TILES))
+        tiles = -(-tiling.count // strips) | 1  # an even count puts a product's rows in the same cache sets
+        strips = -(-tiling.count // tiles)
+        filler = ((0, 0), (0, strips * tiles - tiling.count), (0, 0))
+        patches = np.pad(tiling.patches(table.index, outside=table.rows), filler, constant_values=table.rows)
         padded = graph.add("Concat", table.tensor, np.zeros((1, table.channels), np.float32), axis=0)
-        x = graph.add("MatMul", matrices.input, graph.reshape(self._gather(padded, patches), positions, -1))
-        x = graph.add("MatMul", graph.reshape(x, positions, tiles, inputs), weights)
-        x = graph.add("MatMul", matrices.output, graph.reshape(x, positions, -1))
-        rows = len(matrices.output) * tiles
-        return Table(graph.reshape(x, rows, outputs), rows, outputs, tiling.outputs(tiles))
+        results = []
+        for strip in np.split(patches, strips, axis=1):
+            x = graph.add("MatMul", matrices.input, graph.reshape(self._gather(padded, strip), positions, -1))
+            x = graph.add("MatMul", graph.reshape(x, positions, tiles, inputs), weights)
+            results.append(graph.add("MatMul", matrices.output, graph.reshape(x, positions, -1)))
+        joined = graph.add("Concat", *results, axis=0) if strips > 1 else results[0]
+        tile, position = tiling.outputs()
+        index = (tile // tiles * tiling.tile**2 + position) * tiles + tile % tiles
+        rows = strips * tiling.tile**2 * tiles
+        return Table(graph.reshape(joined, rows, outputs), rows, outputs, index)
 
     def _dense(self, node: NodeProto) -> bool:
         source = self._source

@@ -64,15 +64,12 @@ class Tiling:
         rows: np.ndarray = padded[line[:, None, :, None, :, None], line[None, :, None, :, None, :]]
         return rows.reshape(len(steps) ** 2, self.count, self.stride**2)
 
-    def outputs(self, tiles: int) -> np.ndarray:
-        """Each output pixel's row, in a table of (position in the tile, one of `tiles`)."""
+    def outputs(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each output pixel, its tile and its position in that tile."""
         block, within = np.divmod(np.arange(self.side), self.tile * self.dilation)
         position, phase = np.divmod(within, self.dilation)
         tile = block * self.dilation + phase
-        rows: np.ndarray = (position[:, None] * self.tile + position) * tiles + tile[:, None] * len(
-            self.starts
-        )
-        return rows + tile
+        return tile[:, None] * len(self.starts) + tile, position[:, None] * self.tile + position
 
     def arrange(self, weight: np.ndarray) -> np.ndarray:
         """Out,in,kernel,kernel -> (phase and input channel, tap, output channel)."""

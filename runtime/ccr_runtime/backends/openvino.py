@@ -97,4 +97,6 @@ class OpenVinoBackend(LaneBackend):
             "NUM_STREAMS": 1,
             "ENABLE_CPU_PINNING": False,  # every lane would take the same first core
         }
+        if "TBB_PARTITIONER" in self._core.get_property("CPU", "SUPPORTED_PROPERTIES"):
+            settings["TBB_PARTITIONER"] = "AUTO"  # a core that waits for the other's cache hands work over
         return partial(_Request, self._core.compile_model(model, "CPU", settings))
