@@ -43,10 +43,11 @@ def measure_photo(editor: Editor, photo: Path, repeats: int = 5) -> dict[str, fl
 
     The stages are `decode`, `detect`, `align`, `model`, `paste` and `encode`. `total` is the same work
     timed as one piece through the canvas, `baseline` is decoding and re-encoding alone, and `re-render`
-    is the canvas's picture after a change to its last edit.
+    is the canvas's picture after a change to its last edit, to set beside `path`, all of `Editor.run`.
     """
     read_photo(photo)  # so that an error names the file
     content, steps, timed = photo.read_bytes(), standard_edits(editor), _Stopwatch()
+    face = np.zeros((1, editor.size, editor.size, 3), np.uint8)
     for _ in range(repeats + 1):
         _run_stages(editor, content, steps, timed)
         with timed("total"):
@@ -57,6 +58,8 @@ def measure_photo(editor: Editor, photo: Path, repeats: int = 5) -> dict[str, fl
         with timed("re-render"):
             canvas.set(steps[-1].domain, steps[-1].attribute, strength=0.9).render()
         del canvas
+        with timed("path"):
+            editor.run(face, steps)
         with timed("baseline"):
             _decode_and_encode(content)
     return {stage: statistics.median(laps[1:]) for stage, laps in timed.laps_ms.items()}

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -19,6 +18,7 @@ from ccr_runtime.files import write_atomically
 from ccr_runtime.names import find_name
 from ccr_runtime.photos.jobs import Sources, check_nothing_is_lost, plan_jobs, prepare_folder
 from ccr_runtime.photos.pipeline import Task, Work, edit_files, read_aligned
+from ccr_runtime.photos.reading import silence_decoders
 from ccr_runtime.recipe import FaceChoice, Recipe, checked_strength
 from ccr_runtime.steps import MAX_STEPS, Forward, Reverse, Step
 
@@ -111,8 +111,8 @@ def edit(
         [*((job.output, job.photo) for job in jobs), *([(save_recipe, "the recipe")] if save_recipe else [])],
     )
 
-    with Editor(bundle, backend, int8=int8) as editor, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="PIL")  # about damaged metadata, which is left out anyway
+    silence_decoders()
+    with Editor(bundle, backend, int8=int8) as editor:
         steps = [_step(editor, domain, value, seed, aligned) for domain, value in requests]
         if not in_order:
             steps = _in_bundle_order(editor, recipe_steps(editor, stored), steps)

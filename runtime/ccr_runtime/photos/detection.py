@@ -26,6 +26,7 @@ _ROLLS = tuple(math.radians(angle) for angle in (90, -90, 45, -45, 180, 135, -13
 # Thresholds on the logit of "this is a face".
 _PROPOSED, _REFINED, _PLAUSIBLE, _ACCEPTED, _CERTAIN = 0.4, 0.5, -1.0, 2.0, 7.0
 _MAX_PROPOSALS = 2000
+_TIGHT = 0.8  # landmarks lean towards the size of their window, and in a loose one they drift outwards
 _SETTLED = 0.04
 _BATCH = 256
 _WINDOW_SIDE = 0.72
@@ -169,7 +170,7 @@ class _Search:
         face = self.locate(*window)
         for _ in range(2):
             centre, edge = _window_of(face)
-            closer = self.locate(centre, edge)
+            closer = self.locate(centre, edge * _TIGHT)
             if closer.score < face.score - 4:
                 break
             face = Face(closer.landmarks, max(face.score, closer.score))

@@ -13,7 +13,7 @@ from ccr_runtime.photos.photo import Photo
 from ccr_runtime.photos.spread import CELLS, CROP, GRID, Surroundings, grid_to_photo
 
 _ATTENTION_RAMP = (0.08, 0.4)
-_FEATHER_CELLS = 8
+_FEATHER_CELLS = 6
 _MIN_CHANGE_TO_CARRY = 3.0
 _MONOCHROME_RESIDUAL = 0.036
 
@@ -47,7 +47,8 @@ class Placement:
         """`change` is G(edited z) - G(z), size,size,3; `attention` is where any edit acts, h,w."""
         # A latent cell also draws a little of its neighbours' pixels.
         widened = np.maximum(attention, cv2.GaussianBlur(cv2.dilate(attention, np.ones((3, 3))), (3, 3), 0))
-        gate = self._enlarged(smoothstep(widened, *_ATTENTION_RAMP))
+        # Against its peak, because a model that attends channel by channel never comes near 1 on average.
+        gate = self._enlarged(smoothstep(widened / max(float(attention.max()), 0.2), *_ATTENTION_RAMP))
         change = change * per_channel(gate)
         if self._tone is not None:
             change = cv2.transform(change, self._tone)

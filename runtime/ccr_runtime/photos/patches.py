@@ -1,16 +1,19 @@
 """A change worked out at low resolution, and how it lands on the photo's own pixels."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 
 import cv2
 import numpy as np
 
-from ccr_runtime.photos.photo import Box, Photo, Tile, blur_for_zoom, warp, zoom_of
+from ccr_runtime.photos.colour import to_image
+from ccr_runtime.photos.photo import Box, Photo, Tile, blur_for_zoom, footprint, warp, zoom_of
 
 _TILE = 360
 _STEPS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 15, 20)  # divisors of a tile, so tiles share one lattice
+_MIN_TILES_FOR_THREADS = 8
 _MIN_ZOOM_FOR_DETAIL = 1.2
 _FLAT_VARIANCE = 2.0
 _MAX_GAIN = 1.0
@@ -19,7 +22,7 @@ _INVISIBLE = 0.05
 
 @dataclass(frozen=True)
 class Patch:
-    """Adds `gain * pixel + offset` to each pixel. `offset` is float32 H,W,C in levels of 0 to 255; `gain` is H,W."""
+    """Adds `gain * pixel + offset` to each pixel: float32 H,W and H,W,C, in levels of 0 to 255."""
 
     offset: np.ndarray
     gain: np.ndarray | None
@@ -34,6 +37,10 @@ class Patch:
         """H,W: where the patch could move a pixel."""
         moves = channel_mean(np.abs(self.offset)) > _INVISIBLE
         return moves if self.gain is None else moves | (np.abs(self.gain) > _INVISIBLE / 255)
+
+    @cached_property
+    def extent(self) -> Box:
+        return footprint(self.to_photo, self.size)
 
     def scaled(self, across: float, down: float) -> "Patch":
         """The same patch for a smaller copy of the photo."""
@@ -101,8 +108,14 @@ def paste(photo: Photo, patches: Sequence[Patch]) -> list[Tile]:
             touching.setdefault(box, []).append((patch, to_patch))
     finest = min((zoom_of(patch.to_photo) for patch in patches), default=1)
     step = max(step for step in _STEPS if step == 1 or step <= finest / 1.2)
-    tiles = (_patched(photo, box, layers, step) for box, layers in touching.items())
-    return [tile for tile in tiles if tile]
+
+    def patched(box: Box) -> Tile | None:
+        return _patched(photo, box, touching[box], step)
+
+    if len(touching) < _MIN_TILES_FOR_THREADS:
+        return list(filter(None, map(patched, touching)))
+    with ThreadPoolExecutor(min(4, cv2.getNumThreads())) as pool:
+        return list(filter(None, pool.map(patched, touching)))
 
 
 def _touched(photo: Photo, patch: Patch, to_patch: np.ndarray) -> list[Box]:
@@ -123,13 +136,18 @@ def _touched(photo: Photo, patch: Patch, to_patch: np.ndarray) -> list[Box]:
 
 def _patched(photo: Photo, box: Box, layers: list[tuple[Patch, np.ndarray]], step: int) -> Tile | None:
     """Patches are turned and summed on a lattice of every `step`th pixel, which is then cheap to enlarge."""
-    size = (_TILE // step + 2,) * 2
+    lefts, tops, rights, bottoms = zip(*(patch.extent for patch, _ in layers), strict=True)
+    left, top = max(box[0], min(lefts) // step * step), max(box[1], min(tops) // step * step)
+    box = left, top, min(box[2], max(rights)), min(box[3], max(bottoms))
+    if box[2] <= left or box[3] <= top:
+        return None
+    size = -((left - box[2]) // step) + 2, -((top - box[3]) // step) + 2
     from_lattice = np.array(
         [[step, 0, box[0] - (step + 1) / 2], [0, step, box[1] - (step + 1) / 2], [0, 0, 1]]
     )
     method = cv2.INTER_CUBIC if step > 2 else cv2.INTER_LINEAR
-    offset = np.zeros((*size, layers[0][0].offset.shape[2]), np.float32)
-    gain = np.zeros(size, np.float32)
+    offset = np.zeros((*size[::-1], layers[0][0].offset.shape[2]), np.float32)
+    gain = np.zeros(size[::-1], np.float32)
     for patch, to_patch in layers:
         offset += warp(patch.offset, to_patch @ from_lattice, size, method)
         if patch.gain is not None:
@@ -159,7 +177,7 @@ def _patched(photo: Photo, box: Box, layers: list[tuple[Patch, np.ndarray]], ste
     if photo.has_alpha:
         alpha = pixels[..., -1:]
         edited = np.where(alpha > 0, np.dstack([edited, alpha]), pixels)
-    return box, edited
+    return box, edited if deep else to_image(edited, photo.mode)
 
 
 def _rounded(values: np.ndarray) -> np.ndarray:

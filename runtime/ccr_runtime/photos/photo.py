@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import cast
 
 import cv2
 import numpy as np
@@ -15,7 +16,8 @@ from ccr_runtime.photos.formats import Format
 
 Box = tuple[int, int, int, int]
 """Left, top, right and bottom, in pixels."""
-Tile = tuple[Box, np.ndarray]
+Tile = tuple[Box, Image.Image | np.ndarray]
+"""New pixels for a box, held as the photo holds its own."""
 
 OVERVIEW_SIDE = 700
 _STRIP_PIXELS = 2**22
@@ -70,7 +72,7 @@ class Photo:
     @contextmanager
     def showing(self, tiles: list[Tile]) -> Iterator[None]:
         """Put the tiles in for a while. Copying a large photo takes as long as encoding it."""
-        covered: list[tuple[Box, Image.Image | np.ndarray]] = []
+        covered: list[Tile] = []
         try:
             for box, pixels in tiles:
                 own = self.pixels.crop(box) if isinstance(self.pixels, Image.Image) else self.read(box).copy()
@@ -85,7 +87,7 @@ class Photo:
         if isinstance(self.pixels, np.ndarray):
             self.pixels[box[1] : box[3], box[0] : box[2]] = pixels
         else:
-            self.pixels.paste(to_image(pixels, self.mode) if isinstance(pixels, np.ndarray) else pixels, box)
+            self.pixels.paste(cast(Image.Image, pixels), box)
 
     def image(self) -> Image.Image:
         """The whole picture at 8 bits. It may be the photo's own, so do not change it."""
@@ -133,12 +135,11 @@ class Photo:
         to_part[:, 2] += (0.5 - np.array([left, top])) * scales - 0.5
         return warp(part, to_part, size, cv2.INTER_CUBIC, cv2.BORDER_REFLECT)
 
-    def bounds(self, to_photo: np.ndarray, size: tuple[int, int], margin: float = 0) -> Box:
+    def bounds(self, to_photo: np.ndarray, size: tuple[int, int], margin: int = 0) -> Box:
         """The part of the photo, never empty, that a view touches."""
-        corners = np.array([[0, 0, 1], [size[0], 0, 1], [0, size[1], 1], [*size, 1]]) @ to_photo.T
-        left, top = np.clip(np.floor(corners.min(0) - margin), 0, np.subtract(self.size, 1))
-        right, bottom = np.clip(np.ceil(corners.max(0) + margin), (left + 1, top + 1), self.size)
-        return int(left), int(top), int(right), int(bottom)
+        (width, height), (left, top, right, bottom) = self.size, footprint(to_photo, size, margin)
+        left, top = min(max(left, 0), width - 1), min(max(top, 0), height - 1)
+        return left, top, min(max(right, left + 1), width), min(max(bottom, top + 1), height)
 
     @cached_property
     def _overview_factor(self) -> int:
@@ -176,6 +177,13 @@ def on_white(image: Image.Image) -> Image.Image:
     page = Image.new(image.mode[:-1], image.size, "white")
     page.paste(image.convert(page.mode), mask=image.getchannel("A"))
     return page
+
+
+def footprint(to_photo: np.ndarray, size: tuple[int, int], margin: int = 0) -> Box:
+    """The box that a view's interpolated pixels can reach, whether in the photo or not."""
+    corners = np.array([[-1, -1, 1], [size[0], -1, 1], [-1, size[1], 1], [*size, 1]]) @ to_photo.T
+    (left, top), (right, bottom) = np.floor(corners.min(0)) - margin, np.ceil(corners.max(0)) + margin
+    return int(left), int(top), int(right), int(bottom)
 
 
 def zoom_of(similarity: np.ndarray) -> float:

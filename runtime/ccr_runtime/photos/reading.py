@@ -1,9 +1,11 @@
 """Reading pictures as people save them."""
 
 import io
+import logging
 import os
 import re
 import struct
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -44,6 +46,13 @@ _UPRIGHT = {
 
 class TooLargeError(PhotoError):
     """A picture has more pixels than the limit."""
+
+
+def silence_decoders() -> None:
+    """For commands only, since it holds for the whole process: decoders otherwise print about odd tags."""
+    cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
+    logging.getLogger("PIL").setLevel(logging.CRITICAL)
+    warnings.filterwarnings("ignore", module="PIL")
 
 
 def read_rgb(source: PhotoSource) -> np.ndarray:

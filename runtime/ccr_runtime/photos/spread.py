@@ -23,6 +23,7 @@ _SHIFTS = np.array([[0, 0, 0, 0], [1, 2, 3, 2], [2, 1, 1, 3], [3, 3, 2, 1]], np.
 _BINS = np.array([9, 12, 12, 5])
 _RIM_WEIGHT = 0.3
 _CAUTION = 1.7  # painted clothes look worse than a strand left as it was
+_STEPS_A_ROUND = 8
 _NEIGHBOURS = np.ones((3, 3), np.uint8)
 
 
@@ -32,7 +33,7 @@ def grid_to_photo(face: Face) -> np.ndarray:
 
 _Y, _X = np.abs(np.indices((CELLS, CELLS), np.float32) + 0.5 - CELLS / 2) / CELLS
 _OUTSIDE_THE_FACE = smoothstep(np.hypot(_X / 0.3, _Y / 0.4), 0.9, 1.1)
-_WELL_INSIDE = smoothstep(0.5 - np.maximum(_X, _Y), 0.01, 0.13)
+_WELL_INSIDE = smoothstep(0.5 - np.maximum(_X, _Y), 0.01, 0.1)
 
 
 class Surroundings:
@@ -64,7 +65,9 @@ class Surroundings:
         outer = weights * _OUTSIDE_THE_FACE
         typical = float((outer * amount**2).sum() / ((outer * amount).sum() + 1e-3))
         changed = smoothstep(amount, 0.15 * typical + 0.2, 0.5 * typical + 0.5)
-        likeness = self._likeness(outer * changed, _CAUTION * (0.7 * weights + 0.3 * outer) * (1 - changed))
+        # What lies just inside the border says most about what lies beyond it.
+        evidence = 0.6 + 1.9 * (1 - _WELL_INSIDE)
+        likeness = self._likeness(evidence * outer * changed, _CAUTION * evidence * weights * (1 - changed))
         confidence = self._joined(outer * changed, weights * (1 - changed), likeness)
         confidence[CROP] += known * (changed - confidence[CROP])
         confidence = cv2.GaussianBlur(confidence, (3, 3), 0.6) * self._falloff
@@ -90,8 +93,8 @@ class Surroundings:
     def _joined(self, changed: np.ndarray, unchanged: np.ndarray, likeness: np.ndarray) -> np.ndarray:
         """Changed and unchanged cells both flow outwards, so a neck in the hair's colour is still a neck."""
         doubt = 1 - smoothstep(likeness, 0.05, 0.72) * self._in_photo
-        hair = _flow(changed, 1.5 + 70 * doubt**2)
-        other = _flow(unchanged, 6 - 4 * doubt + self._edges)
+        hair, rounds = _flow(changed, 1.5 + 70 * doubt**2, BELOW // _STEPS_A_ROUND + 2)
+        other, _ = _flow(unchanged, 6 - 4 * doubt + self._edges, rounds)
         lead = smoothstep(np.subtract(hair, other, dtype=np.float32), -40, 100)
         return np.asarray(lead * smoothstep(hair, 0, 150) * smoothstep(likeness, 0.12, 0.5))
 
@@ -103,7 +106,7 @@ class Surroundings:
         total = float(inside.sum()) + 1e-3
         mean = float((inside * lightness).sum()) / total
         darkens = float((inside * channel_mean(change)).sum()) < 0
-        # Above this a cell is partly background. Lightening that makes a halo; darkening it too little, a tuft.
+        # Above this a cell is partly background. Lightened, it makes a halo; left light, a tuft.
         highlight = (
             mean
             + 10
@@ -136,18 +139,18 @@ def _spread(values: np.ndarray, weights: np.ndarray, sigma: float) -> np.ndarray
     return cv2.GaussianBlur(sums, (0, 0), sigma)
 
 
-def _flow(seeds: np.ndarray, cost: np.ndarray) -> np.ndarray:
-    """What is left of 255 on the cheapest way from a seed in the crop to each cell."""
+def _flow(seeds: np.ndarray, cost: np.ndarray, max_rounds: int) -> tuple[np.ndarray, int]:
+    """What is left of 255 on the cheapest way from a seed in the crop to each cell, and the rounds run."""
     cost = np.minimum(cost, 255).astype(np.uint8)
     reach: np.ndarray = np.zeros_like(cost)
     reach[CROP] = 255 * seeds
-    for _ in range(BELOW // 8 + 2):
+    for rounds in range(1, max_rounds):
         before = reach
-        for _ in range(8):
+        for _ in range(_STEPS_A_ROUND):
             reach = cv2.max(reach, cv2.subtract(cv2.dilate(reach, _NEIGHBOURS), cost))
         if np.array_equal(reach, before):
-            break
-    return reach
+            return reach, rounds + 1
+    return reach, max_rounds
 
 
 def _colour_bins(srgb: np.ndarray) -> list[np.ndarray]:

@@ -32,7 +32,7 @@ _MAIN_TAGS = (_Tag.Make, _Tag.Model, _Tag.DateTime, _Tag.Artist, _Tag.Copyright,
 _CAMERA_TAGS = (
     *(_Tag.ExifVersion, _Tag.ColorSpace, _Tag.DateTimeOriginal, _Tag.DateTimeDigitized),
     *(_Tag.OffsetTime, _Tag.OffsetTimeOriginal, _Tag.SubsecTimeOriginal, _Tag.LensMake, _Tag.LensModel),
-    *(_Tag.ExposureTime, _Tag.FNumber, _Tag.ISOSpeedRatings, _Tag.ExposureBiasValue, _Tag.Flash),
+    *(_Tag.ExposureTime, _Tag.FNumber, _Tag.ISOSpeedRatings, _Tag.Flash),
     *(
         _Tag.FocalLength,
         _Tag.FocalLengthIn35mmFilm,

@@ -9,6 +9,7 @@ import typer
 from ccr_runtime import Editor
 from ccr_runtime.command import new_app, run_app
 from ccr_runtime.errors import CCRError, needs_extra
+from ccr_runtime.photos.reading import silence_decoders
 from ccr_runtime.photos.samples import PORTRAIT
 from ccr_runtime.serve.settings import Settings
 
@@ -41,6 +42,7 @@ def serve(
     settings = Settings(
         max_upload_mb, max_megapixels, cache_mb, workers, queue, allowed_hosts=(host, *(allow_host or ()))
     )
+    silence_decoders()
     with _listen(host, port) as listener, Editor(bundle, backend, int8=int8) as editor:
         _warm_up(editor)
         server = uvicorn.Server(uvicorn.Config(create_app(editor, settings), log_level="warning", ws="none"))

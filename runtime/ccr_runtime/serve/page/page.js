@@ -143,7 +143,7 @@ function addPanel(domain, attributes) {
   $("legend", panel).textContent = domain;
   const buttons = attributes.map((attribute) =>
     Object.assign(document.createElement("button"), { textContent: attribute, onclick: () => set({ attribute }) }));
-  $(".attributes", panel).append(...buttons);
+  $(".attributes", panel).prepend(...buttons);
   slider.oninput = () => set(edits.get(domain));
   $(".shuffle", panel).onclick = () => set({ ...edits.get(domain), seed: (edits.get(domain).seed ?? 0) + 1 });
   $(".attention", panel).onclick = () => {
