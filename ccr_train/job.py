@@ -165,7 +165,7 @@ def _provenance(base: Checkpoint | None, start: Start, recipe: Recipe, faces: Fa
     stages = ", ".join(map(str, recipe.stages))
     origin = f"ccr-train fit, stage {stages}, on {len(faces.usable)} faces ({', '.join(faces.domains)})"
     if base is None:
-        return Provenance(origin, start.licence or "Not stated: that of the training pictures applies.")
+        return Provenance(origin, start.licence or "not stated: that of the training pictures applies")
     # Further training does not lift the starting weights' licence.
-    licence = f"{base.provenance.licence} {start.licence or ''}".strip()
-    return Provenance(f"{base.provenance.origin} Then {origin}.", licence)
+    licence = "; and ".join(filter(None, (base.provenance.licence, start.licence)))
+    return Provenance(f"{base.provenance.origin}; then {origin}", licence)
