@@ -47,6 +47,7 @@ def test_a_graph_with_mixed_types_is_refused_with_the_cause(tiny_bundle):
         )
 
 
-def test_a_v100_is_sent_to_its_own_extra():
-    with pytest.raises(BackendError, match="'v100' extra"):
-        TensorRt(SimpleNamespace(architecture=70, name="Tesla V100"))
+@pytest.mark.parametrize(("architecture", "extra"), [(70, "v100"), (90, "tensorrt")])
+def test_a_gpu_that_rtx_does_not_support_is_sent_to_its_extra(architecture, extra):
+    with pytest.raises(BackendError, match=f"'{extra}' extra"):
+        TensorRt(SimpleNamespace(architecture=architecture, name="a GPU"))

@@ -17,6 +17,7 @@ MAX_BATCH = 32
 # (min, best, max) batch. One face has a profile of its own, because its best kernels differ.
 PROFILES = ((1, 1, 1), (2, MAX_BATCH, MAX_BATCH))
 _LAST_VOLTA_VERSION = (10, 4)
+_DATA_CENTRE_ARCHITECTURES = range(90, 120)
 
 _loggers: dict[str, Any] = {}  # TensorRT keeps the first logger that it is given for the whole process
 
@@ -33,6 +34,8 @@ class TensorRt:
         version = tuple(map(int, self.api.__version__.split(".")[:2]))
         if is_volta and (self.is_rtx or version > _LAST_VOLTA_VERSION):
             raise BackendError(f"{self.name} has no code for Volta GPUs; install the 'v100' extra instead")
+        if self.is_rtx and device and device.architecture in _DATA_CENTRE_ARCHITECTURES:
+            raise BackendError(f"{self.name} does not run on {device.name}; install the 'tensorrt' extra")
         if self.is_rtx:
             self.device_name = "any RTX GPU"  # it compiles kernels when it loads the engine
         elif device is None:
