@@ -99,7 +99,7 @@ def test_bad_requests_get_a_short_answer(editor):
         (post(client, "/attention", domain="bangs"), 422, "no edit"),
     ]:
         assert response.status_code == status and message in response.json()["detail"], response.text
-    assert post(client).status_code == 200
+    assert [post(client, max_side=side).status_code for side in (1, "9" * 400)] == [200, 200]
 
 
 def test_an_upload_never_goes_to_disk(editor):

@@ -97,9 +97,9 @@ class Photo:
 
     def shrunk(self, max_side: int) -> "Photo":
         """An 8-bit copy that fits in a square, or the photo itself if it does already."""
-        scale = max_side / max(self.size)
-        if scale >= 1:
+        if max_side >= max(self.size):
             return self
+        scale = max_side / max(self.size)
         width, height = (max(1, round(side * scale)) for side in self.size)
         image = self.image().resize((width, height), Image.Resampling.BICUBIC, reducing_gap=1.5)
         return replace(self, pixels=image, origin=replace(self.origin, bits=8, dpi=None, jpeg_tables=None))

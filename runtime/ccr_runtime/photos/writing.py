@@ -53,7 +53,7 @@ def encode_photo(photo: Photo, kind: Format, keep_location: bool = False) -> byt
         if isinstance(photo.pixels, np.ndarray) and kind.max_bits > 8 and photo.mode in kind.modes:
             return _encode_deep(photo, photo.pixels, kind, exif)
         return _encode_plain(photo, kind, exif)
-    except (OSError, ValueError, RuntimeError, cv2.error) as error:
+    except (ImportError, OSError, ValueError, RuntimeError, cv2.error) as error:
         raise PhotoError(f"{photo.name} cannot be saved as {kind.name} ({first_line(error)})") from error
 
 
