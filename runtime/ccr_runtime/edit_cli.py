@@ -77,7 +77,7 @@ def edit(
     ] = False,
     keep_location: Annotated[bool, typer.Option("--keep-location", help="Keep the GPS tags.")] = False,
     backend: Annotated[str, typer.Option(help="auto, cuda, tensorrt, openvino or onnxruntime.")] = "auto",
-    int8: Annotated[bool, typer.Option("--int8", help="Run the engines of ccr-export --int8.")] = False,
+    int8: Annotated[bool, typer.Option(help="Run the bundle's INT8 graphs, if it has them.")] = True,
 ) -> None:
     """Edit faces in photos. Example: ccr-edit me.jpg -e hair=blond -e glasses=with -o out.jpg"""
     in_order = in_order or through_pixels

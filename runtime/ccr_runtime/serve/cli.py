@@ -25,7 +25,7 @@ def serve(
         list[str] | None, typer.Option(metavar="NAME", help="A DNS name that clients use for this server.")
     ] = None,
     backend: Annotated[str, typer.Option(help="auto, cuda, tensorrt, openvino or onnxruntime.")] = "auto",
-    int8: Annotated[bool, typer.Option("--int8", help="Run the engines of ccr-export --int8.")] = False,
+    int8: Annotated[bool, typer.Option(help="Run the bundle's INT8 graphs, if it has them.")] = True,
     workers: Annotated[int, typer.Option(min=1, help="Requests that compute at once.")] = Settings.workers,
     queue: Annotated[int, typer.Option(min=0, help="Requests that may wait; more get 503.")] = Settings.queue,
     max_upload_mb: Annotated[float, typer.Option(min=0.01, max=2000)] = Settings.max_upload_mb,
