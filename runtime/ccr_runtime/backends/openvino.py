@@ -10,7 +10,7 @@ import numpy as np
 
 from ccr_runtime.backends.base import LOW_PRECISION_FLOOR_DB, Options
 from ccr_runtime.backends.cpu_graphs import read_graph
-from ccr_runtime.backends.host import processor_name
+from ccr_runtime.backends.host import processor_name, usable_cores
 from ccr_runtime.backends.lanes import LaneBackend, Program
 from ccr_runtime.bundle import Bundle
 
@@ -95,8 +95,9 @@ class OpenVinoBackend(LaneBackend):
             "INFERENCE_PRECISION_HINT": self._precision,  # left alone, it is FP16 on ARM
             "INFERENCE_NUM_THREADS": threads,
             "NUM_STREAMS": 1,
-            "ENABLE_CPU_PINNING": False,  # every lane would take the same first core
         }
+        if threads < usable_cores():
+            settings["ENABLE_CPU_PINNING"] = False  # or every lane would take the same first cores
         if "TBB_PARTITIONER" in self._core.get_property("CPU", "SUPPORTED_PROPERTIES"):
             settings["TBB_PARTITIONER"] = "AUTO"  # a core that waits for the other's cache hands work over
         return partial(_Request, self._core.compile_model(model, "CPU", settings))
