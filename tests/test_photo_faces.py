@@ -2,12 +2,12 @@
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from PIL import Image
 
 from ccr_export.detector import detector_files
 from ccr_runtime import PhotoError
+from ccr_runtime.backends.ort_cpu import onnxruntime
 from ccr_runtime.photos import FaceFinder, read_rgb
 from ccr_runtime.photos.alignment import similarity
 from ccr_runtime.photos.detection import largest

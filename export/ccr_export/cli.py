@@ -117,7 +117,7 @@ def _print_table(bundle: Bundle, scores: dict[str, dict[str, float]]) -> None:
             build.file.path for build in manifest.builds if (build.target, build.device) == (target, device)
         ]
         add(f"{target}/ {device}", files, "")
-    for name in next(iter(scores.values()), {}):
+    for name in dict.fromkeys(name for by_name in scores.values() for name in by_name):
         if name not in manifest.engines:
             add(name, [], name)
     console = Console()

@@ -28,6 +28,7 @@ from ccr_runtime.manifest import (
     domain_engines,
 )
 from ccr_runtime.names import find_name
+from ccr_runtime.probe import check_once
 from ccr_train.checkpoint import Checkpoint, fingerprint
 
 
@@ -48,7 +49,7 @@ def export(
         kept = _kept_manifest(writer, checkpoint, precision, chosen, everything=domains is None)
         manifest = _write_sources(writer, checkpoint, reference, precision, chosen, kept, report)
         bundle = build_targets(writer, Bundle(folder, manifest), targets, report)
-        verifier = Verifier(reference, chosen)
+        verifier = Verifier(reference, chosen, report)
         scores = {}
         if precision == "fp16":
             report("checking in FP16 arithmetic")
@@ -57,6 +58,7 @@ def export(
             report(f"checking on {name}")
             with closing(backend):
                 scores[name] = verifier.verify(backend)
+                check_once(backend, bundle)  # proves the stored probe, and spares the first load here
         writer.commit(bundle.manifest)
     return bundle, scores
 

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 import onnx
 
+from ccr_export.builds import Report
 from ccr_export.reference import Reference
 from ccr_export.widen import round_like_fp16
 from ccr_runtime import manifest
@@ -18,6 +19,8 @@ from ccr_runtime.errors import BackendError, BundleError
 from ccr_runtime.fusion import psnr, to_levels
 
 PATH_STEPS = 10
+# A checkpoint is stable if rounding its latents to FP16, and nothing else, leaves a path this close.
+STABLE_DB = 65.0
 
 Scores = dict[str, float]
 """PSNR in dB, for each engine and path."""
@@ -45,7 +48,8 @@ class TrueFp16(HostBackend):
 
 
 class Verifier:
-    def __init__(self, reference: Reference, domains: Sequence[str]) -> None:
+    def __init__(self, reference: Reference, domains: Sequence[str], report: Report) -> None:
+        self._report = report
         self._reference = reference
         self._attributes = {domain: reference.boldest_attribute(domain) for domain in domains}
         face = reference.face
@@ -59,12 +63,39 @@ class Verifier:
         except BackendError as error:
             raise BundleError(f"{failure}: a value overflowed; export in higher precision") from error
         scores = {name: psnr(picture, self._expected[name]) for name, picture in pictures.items()}
+        unstable = []
+        for name, face in self._faces.items():
+            path = f"{PATH_STEPS} steps, {name}"
+            if scores[path] < backend.floor_db and self._amplifies_rounding(name):
+                unstable.append(path)
+                scores[f"worst single step, {name}"] = self._worst_step(backend, face)
+        if unstable:
+            self._report("this checkpoint magnifies any rounding along a path, so each step is checked alone")
         for name, score in scores.items():
-            if not score >= backend.floor_db:
+            if name not in unstable and not score >= backend.floor_db:
                 raise BundleError(
                     f"{failure}: {name} reached {score:.1f} dB, under {backend.floor_db:.0f} dB"
                 )
         return scores
+
+    def _amplifies_rounding(self, name: str) -> bool:
+        """Some models grow any difference at every step, so that no engine could follow a long path."""
+        reference, face = self._reference, self._faces[name]
+        latent = reference.encode(face)
+        for edit in self._path(reference, face):
+            latent, _ = reference.translate(latent.astype(np.float16).astype(np.float32), edit)
+        expected = self._expected[f"{PATH_STEPS} steps, {name}"]
+        return psnr(to_levels(reference.decode(latent)), expected) < STABLE_DB
+
+    def _worst_step(self, backend: Backend, face: np.ndarray) -> float:
+        """Each step of the path starts from the checkpoint's latent, but the first from the backend's own."""
+        reference, scores = self._reference, []
+        exact, start = reference.encode(face), backend.encode(face)
+        for edit, own in zip(self._path(reference, face), self._path(backend, face), strict=True):
+            picture = backend.decode(backend.translate(start, own)[0])
+            start = exact = reference.translate(exact, edit)[0]
+            scores.append(psnr(to_levels(picture), to_levels(reference.decode(exact))))
+        return min(scores)
 
     @cached_property
     def _expected(self) -> dict[str, np.ndarray]:
