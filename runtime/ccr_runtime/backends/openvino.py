@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -38,6 +38,8 @@ def _converter_on_demand(name: str) -> object:
 
 
 openvino = import_openvino()
+# Each Core swaps the thread's signal stack. Two freed out of order leave a dead one, and Ctrl-C crashes.
+_shared_core = cache(openvino.Core)
 
 
 def native_precision(core: Any) -> str:
@@ -66,7 +68,7 @@ class _Request:
 
 class OpenVinoBackend(LaneBackend):
     def __init__(self, bundle: Bundle, options: Options) -> None:
-        self._core = openvino.Core()
+        self._core = _shared_core()
         self._precision = native_precision(self._core)
         # Winograd's transforms magnify rounding, which FP32 can spare and BF16 cannot.
         tiled = self._precision == "f32"
