@@ -84,7 +84,7 @@ class Trainer:
                     self.progress = Progress(index, self.progress.total_steps)
                 self._train(self.job.phases[index])
         self.say(
-            f"finished: {self.folder.path / BEST} scored best, and {self.folder.path / LAST} is the last"
+            f"finished: {self.folder.path / BEST} is from step {self.progress.best_step}; {LAST} is the last"
         )
 
     def _begin(self, phase: Phase) -> tuple[Stepper, Validator]:

@@ -79,7 +79,10 @@ class Validator:
                 terms = PathLosses(model, plan, batch, self._context).compute(critic=None)
             else:
                 terms = autoencoder_losses(model, batch, self._context)
-            total = weighted(terms, self._context.phase)
+            # The anchor is zero for the starting weights, which would win for that alone.
+            total = weighted(
+                {name: term for name, term in terms.items() if name != "anchor"}, self._context.phase
+            )
             for name, value in (terms | {"score": torch.zeros(()) if total is None else total}).items():
                 values.setdefault(name, []).append(float(value))
         figures = {name: float(np.mean(each)) for name, each in values.items()}
