@@ -1,5 +1,7 @@
 import gc
 import shutil
+import subprocess
+import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -218,3 +220,20 @@ def test_loading_writes_nothing_to_the_bundle_prints_nothing_and_needs_no_cache(
         editor.run(FACES, [BLOND])
     assert before == {path: path.stat().st_mtime_ns for path in (folder, *folder.rglob("*"))}
     assert capfd.readouterr() == ("", "")
+
+
+def test_the_apps_signal_handlers_survive_editors_closed_in_any_order(tiny_bundle):
+    script = f"""
+import gc, signal
+from ccr_runtime import Editor
+signal.signal(signal.SIGTERM, lambda *_: print("handled"))
+editors = [Editor({str(tiny_bundle)!r}) for _ in range(2)]
+for editor in editors:
+    editor.sample_style("hair", "blond")
+while editors:
+    editors.pop(0).close()
+    gc.collect()
+signal.raise_signal(signal.SIGTERM)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, "handled\n")

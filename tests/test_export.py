@@ -111,14 +111,13 @@ def test_overflow_that_a_cpu_would_hide_fails_the_export(folder, add, tmp_path):
     assert not (tmp_path / "new").exists()
 
 
-def test_a_checkpoint_that_magnifies_rounding_is_checked_step_by_step_and_says_so(add, tmp_path):
+def test_a_checkpoint_that_magnifies_rounding_must_still_pass_each_step(add, tmp_path):
     model = tiny_model()
     with torch.no_grad():
-        model.domain("bangs").translator.affine.weight *= 2.5
+        model.domain("bangs").translator.affine.weight *= 2.6
     result = add("bangs", "--fp16", checkpoint=tiny_checkpoint(tmp_path / "unstable.safetensors", model))
-    assert result.code == 0, result.err
-    assert "magnifies any rounding" in result.out
-    assert "worst single step" in result.out
+    assert result.code == 1
+    assert "worst single step" in result.err
 
 
 def test_an_inexact_graph_fails_the_export(folder, add, monkeypatch):

@@ -175,6 +175,26 @@ def test_every_stored_output_of_hisd_is_matched(tmp_path):
         np.testing.assert_allclose(values, expected[name], atol=5e-5, err_msg=name)
 
 
+@needs_shared
+def test_an_untrained_model_exports_and_is_said_to_magnify_rounding(tmp_path):
+    peer, out = SHARED / "peer" / "hisd-small", tmp_path / "small.safetensors"
+    command(
+        "ccr-train", "import-hisd", peer / "gen_00000100.pt", "--config", peer / "config.yaml", "--out", out
+    )
+    result = command(
+        "ccr-export",
+        "--checkpoint",
+        out,
+        "--fp16",
+        "--domains",
+        "bangs,eyeglasses",
+        "--out",
+        tmp_path / "bundle",
+    )
+    assert result.code == 0, result.err
+    assert "magnifies any rounding" in result.out
+
+
 def test_the_checkpoint_records_the_names_and_the_licence(imported):
     checkpoint = load_checkpoint(imported)
     assert checkpoint.model.config.domains == {"Hair_Colour": ["no", "2", "red"]}

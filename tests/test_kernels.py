@@ -35,6 +35,7 @@ def graph(bundle, engine):
 
 def test_the_gpu_tests_pass_in_the_interpreter(tiny_bundle):
     environment = os.environ | {"TRITON_INTERPRET": "1", "CCR_TEST_EMULATE": str(tiny_bundle)}
+    environment.pop("PYTEST_XDIST_WORKER", None)
     arguments = [
         sys.executable,
         "-m",

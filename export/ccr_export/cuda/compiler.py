@@ -1,9 +1,11 @@
 """Kernel calls -> cubins and PTX -> packed plans."""
 
+import gc
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,11 +88,23 @@ def compile_variant(wanted: Variant) -> tuple[Kernel, bytes]:
     return kernel, ptx.encode() if wanted.architecture == PORTABLE_ARCHITECTURE else compiled.asm["cubin"]
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """On Python 3.11, `ast.parse` fails if a collection inside it lets another parsing thread run."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 def compile_all(calls: Iterable[Tiled], architecture: int) -> None:
     missing = list(
         {variant(call, tile, architecture): None for call, tile in calls}.keys() - _compiled.keys()
     )
-    with triton.knobs.compilation.scope(), ThreadPoolExecutor(usable_cores()) as pool:
+    with _collector_paused(), triton.knobs.compilation.scope(), ThreadPoolExecutor(usable_cores()) as pool:
         triton.knobs.compilation.disable_line_info = True  # it would put local paths into the bundle
         _compiled.update(zip(missing, pool.map(compile_variant, missing), strict=True))
 

@@ -71,7 +71,11 @@ class TensorRt:
         typed = 1 << int(api.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
         network = self.check(builder.create_network(typed), "create a network")
         parser = api.OnnxParser(network, self.logger)
-        self.check(parser.parse(graph), f"parse {name}")
+        if not parser.parse(graph):
+            self.logger.log(
+                api.ILogger.Severity.ERROR, parser.get_error(0).desc() if parser.num_errors else ""
+            )
+            self.check(None, f"parse {name}")
         config = self.check(builder.create_builder_config(), "create a build configuration")
         config.max_aux_streams = 0  # engines share scratch memory, which one stream keeps in order
         if self.is_rtx:
@@ -101,6 +105,6 @@ def _error_collector(api: Any) -> Any:
 
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(api.ILogger.Severity.ERROR):
-                self.last_error = " ".join(message.rpartition("Error Code")[2].split())
+                self.last_error = " ".join(message.split("Error Code", 1)[-1].split()[:30])
 
     return ErrorCollector()
