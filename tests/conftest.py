@@ -4,9 +4,10 @@ import os
 
 import pytest
 from filelock import FileLock
+
 from support import export_bundle, tiny_checkpoint
 
-# Test files run side by side, and thread pools that spin on a busy core are many times slower than one thread.
+# Test files run side by side, and a thread pool that spins on a busy core is far slower than one thread.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 

@@ -175,6 +175,8 @@ class Benchmark:
         by_backend = {one: one.engine_jobs(self._faces(batch)) for one in entrants}
         for engine in self.bundle.manifest.engines if entrants else ():
             jobs: dict[Contender, Job] = {one: engines[engine] for one, engines in by_backend.items()}
+            for job in jobs.values():
+                job.to_host()  # a CPU backend compiles an engine at its first use
             self.results.engines += self._rows(engine, batch, jobs, seconds=0.1)
 
     def _rows(self, subject: str, batch: int, jobs: dict[Contender, Job], seconds: float) -> list[Row]:
