@@ -5,9 +5,11 @@ import os
 import subprocess
 import sys
 import zipfile
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
 LAYERS = ["runtime/ccr_runtime", "ccr_train", "export/ccr_export", "benchmarks/ccr_bench"]
@@ -52,6 +54,16 @@ def test_the_wheel_holds_four_packages_and_their_data(site):
         for source in (ROOT / layer).rglob("*"):
             if source.is_file() and "__pycache__" not in source.parts:
                 assert (site / source.relative_to((ROOT / layer).parent)).is_file(), source
+
+
+def test_the_v100_pins_come_only_with_their_extra_in_a_form_that_every_pip_reads(site):
+    requirements = [Requirement(text) for text in next(distributions(path=[str(site)])).requires]
+
+    def names(extra):
+        return {one.name for one in requirements if not one.marker or one.marker.evaluate({"extra": extra})}
+
+    assert {"tensorrt-cu12", "nvidia-cudnn-cu12", "onnxruntime-gpu"} <= names("v100") - names("cpu")
+    assert not any('extra == "v100"' in str(one) for one in requirements)
 
 
 def test_the_runtime_edits_a_photo_with_only_the_cpu_extra(site, embedded_bundle):

@@ -19,7 +19,7 @@ def measure(bundle: str, backend: str, options: dict[str, Any]) -> dict[str, flo
     return dict(json.loads(child.stdout.splitlines()[-1]))
 
 
-def _peak_memory_mb() -> float:
+def peak_memory_mb() -> float:
     if sys.platform == "linux":  # getrusage would report the parent's peak, inherited through fork
         with open("/proc/self/status") as status:  # noqa: PTH123 - pathlib is part of the import being timed
             return next(int(row.split()[1]) for row in status if row.startswith("VmHWM")) * 1024 / 1e6
@@ -54,7 +54,7 @@ def _child(bundle: str, backend: str, options: dict[str, Any], spawned: float) -
             "load_ms": 1e3 * (loaded - imported),
             "start_to_first_edit_ms": 1e3 * (edited - spawned),
             "after_idle_ms": 1e3 * sum(after_idle) / IDLE_CALLS,
-            "peak_host_mb": _peak_memory_mb(),
+            "peak_host_mb": peak_memory_mb(),
             "our_gpu_buffers_mb": device.allocated_bytes / 1e6 if device else 0.0,
         }
 
