@@ -80,7 +80,6 @@ def fit(
     with needs_extra("train"):
         from ccr_train.checkpoint import EMBEDDED
         from ccr_train.data.faces import Source
-        from ccr_train.data.labels import PAPER_DOMAINS
         from ccr_train.devices import choose_machine, joined
         from ccr_train.fit import Trainer
         from ccr_train.job import Start, prepare
@@ -101,7 +100,7 @@ def fit(
                 typer.echo(line)
 
         recipe = Recipe(
-            domains=domain or PAPER_DOMAINS,
+            domains=domain or [],
             stages=stages,
             method=method,
             batch=batch or (48 if machine.is_gpu else 4),
@@ -150,7 +149,7 @@ def classifier(
         import torch
 
         from ccr_train.data.faces import Source, check_classes, load_faces, read_domains
-        from ccr_train.data.labels import PAPER_DOMAINS
+        from ccr_train.data.labels import default_domains
         from ccr_train.data.table import read_table
         from ccr_train.devices import choose_machine
         from ccr_train.judge import Judge, JudgeConfig, load_judge, pretrained_resnet, save_judge
@@ -162,7 +161,7 @@ def classifier(
         except BundleError as error:
             raise UsageError(f"{out} exists and is not a judge; choose another --out") from error
     machine, table = choose_machine(device, precision), read_table(data, labels)
-    domains = read_domains(table, domain or PAPER_DOMAINS, {})
+    domains = read_domains(table, domain or default_domains(table), {})
     faces = load_faces(table, domains, Source(data, labels, align, skip_bad), 256, typer.echo)
     check_classes(faces, typer.echo)
     out.parent.mkdir(parents=True, exist_ok=True)

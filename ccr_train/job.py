@@ -16,7 +16,7 @@ from ccr_train.checkpoint import Checkpoint, fingerprint, load_checkpoint
 from ccr_train.critic import Critic
 from ccr_train.data.batches import Sampler
 from ccr_train.data.faces import FaceSet, Say, Source, check_classes, load_faces, read_domains, split
-from ccr_train.data.labels import Codes, read_flags
+from ccr_train.data.labels import Codes, default_domains, read_flags
 from ccr_train.data.regions import load_regions
 from ccr_train.data.table import Table, read_table
 from ccr_train.model import FaceEditor, Provenance
@@ -62,6 +62,7 @@ def prepare(
     base = load_checkpoint(start.checkpoint) if start.checkpoint else None
     config = _base_config(base, start, recipe)
     table = read_table(source.data, source.labels)
+    recipe = replace(recipe, domains=recipe.domains or default_domains(table))
     labels = read_domains(table, recipe.domains, config.domains)
     keep = _kept_labels(table, recipe)
     pairs = {name: _USUAL_PAIRS.get(name.casefold(), "shade") for name in labels}

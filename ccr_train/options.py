@@ -23,7 +23,8 @@ Domains = Annotated[
     list[str] | None,
     Option(
         "--domain",
-        help="NAME, NAME=COLUMN or NAME=ATTRIBUTE:COLUMN,... Repeatable. [default: hair, bangs, glasses]",
+        help="NAME, NAME=COLUMN or NAME=ATTRIBUTE:COLUMN,... Repeatable. "
+        "[default: the domain folders; else hair, bangs, glasses]",
     ),
 ]
 Align = Annotated[

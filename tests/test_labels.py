@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ccr_runtime.errors import UsageError
-from ccr_train.data.labels import OTHER, UNKNOWN, read_domain
+from ccr_train.data.labels import OTHER, UNKNOWN, default_domains, read_domain
 from ccr_train.data.table import read_table
 
 NAMES = [f"{index:03d}.jpg" for index in range(2, 8)] + ["zoë, smiling.jpg"]
@@ -178,3 +178,10 @@ def test_folders_by_attribute(tmp_path):
     assert by_name(read_table(tmp_path / "hair"), "colour") == {"a.jpg": "red", "b.JPG": "grey"}
     with pytest.raises(UsageError, match="glasses"):
         read_domain(table, "glasses")
+
+
+def test_domain_folders_are_the_default_domains(tmp_path):
+    for name in ("beard/with/1.jpg", "beard/without/2.jpg", "hair/red/3.jpg"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).touch()
+    assert default_domains(read_table(tmp_path, None)) == ["hair", "beard"]

@@ -39,6 +39,13 @@ class DomainLabels:
     codes: Codes  # per face: an index into `attributes`, UNKNOWN or OTHER
 
 
+def default_domains(table: Table) -> list[str]:
+    """The folders of a DOMAIN/ATTRIBUTE layout. For a label file, the paper's three."""
+    folders = [heading for heading, _ in table.columns if heading] if table.source.is_dir() else []
+    usual = [name for name in PAPER_DOMAINS if name in folders]
+    return list(dict.fromkeys([*usual, *folders])) or PAPER_DOMAINS
+
+
 def domain_name(spec: str) -> str:
     return spec.partition("=")[0].strip()
 
