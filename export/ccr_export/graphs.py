@@ -85,7 +85,8 @@ def to_onnx(config: Config, wanted: dict[str, Part], precision: Precision) -> di
             if tensor.name in weights:
                 tensor.CopyFrom(numpy_helper.from_array(weights[tensor.name].to(dtype).numpy(), tensor.name))
         with _quiet():
-            graphs[name] = onnxscript.optimizer.optimize(graph)
+            graph = onnxscript.optimizer.optimize(graph)
+        graphs[name] = _cut_out(graph, "", {*part.inputs, *part.outputs, *weights})
     return graphs
 
 
@@ -113,11 +114,14 @@ def _trace(parts: list[Part], dtype: torch.dtype) -> list[onnx.ModelProto]:
         )
     assert program is not None
     joint = program.model_proto
-    return [_cut_out(joint, f"nets.{index}.") for index in range(len(parts))]
+    return [
+        _cut_out(joint, f"nets.{index}.", {*part.inputs, *part.outputs, *part.module.state_dict()})
+        for index, part in enumerate(parts)
+    ]
 
 
-def _cut_out(joint: onnx.ModelProto, prefix: str) -> onnx.ModelProto:
-    """One part's graph, named the same whatever it was traced beside.
+def _cut_out(joint: onnx.ModelProto, prefix: str, meaningful: set[str]) -> onnx.ModelProto:
+    """One part's graph. All but the `meaningful` names are numbered, so equal parts give equal files.
 
     The exporter's notes are left behind: they hold stack traces with local paths.
     """
@@ -130,7 +134,7 @@ def _cut_out(joint: onnx.ModelProto, prefix: str) -> onnx.ModelProto:
         if needed.intersection(node.output):
             needed.update(filter(None, node.input))
             nodes.append(node)
-    names = {name: name.removeprefix(prefix) for name in needed if name.startswith(prefix)} | {"": ""}
+    names = {prefix + name: name for name in meaningful} | {"": ""}
 
     def renamed(name: str) -> str:
         return names.setdefault(name, f"value{len(names)}")
@@ -143,7 +147,7 @@ def _cut_out(joint: onnx.ModelProto, prefix: str) -> onnx.ModelProto:
         ends = [list(map(renamed, side)) for side in (node.input, node.output)]
         graph.node.append(helper.make_node(node.op_type, ends[0], ends[1], f"{node.op_type}{index}"))
         graph.node[-1].attribute.extend(node.attribute)
-    for weight in joint.graph.initializer:
+    for weight in sorted(joint.graph.initializer, key=lambda weight: names.get(weight.name, "")):
         if weight.name in needed:
             graph.initializer.append(
                 numpy_helper.from_array(numpy_helper.to_array(weight), renamed(weight.name))
