@@ -48,7 +48,9 @@ def export(
         reference = Reference(checkpoint.model)
         kept = _kept_manifest(writer, checkpoint, precision, chosen, everything=domains is None)
         manifest = _write_sources(writer, checkpoint, reference, precision, chosen, kept, report)
-        bundle = build_targets(writer, Bundle(folder, manifest), targets, report)
+        bundle = Bundle(folder, manifest)
+        bundle.check_sources()  # files kept from the earlier bundle may have been damaged since
+        bundle = build_targets(writer, bundle, targets, report)
         verifier = Verifier(reference, chosen, report)
         scores = {}
         if precision == "fp16":

@@ -1,6 +1,7 @@
 """A bundle's ONNX -> what each target runs. It needs no torch, so it also works on the target machine."""
 
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,8 +24,6 @@ class Targets:
 
 
 def build_targets(writer: BundleWriter, bundle: Bundle, targets: Targets, report: Report) -> Bundle:
-    for file in bundle.manifest.source_files():
-        bundle.read(file)
     builds = Builds(writer, bundle, report)
     build_cpu_targets(builds, targets.int8, targets.calibration)
     targets.gpu.build(builds)
@@ -54,9 +53,7 @@ def build_from_onnx(folder: Path, targets: Targets, report: Report) -> Bundle:
         bundle = build_targets(writer, Bundle.open(folder), targets, report)
         for name, backend in runnable_backends(bundle, report):
             report(f"checking on {name}")
-            try:
+            with closing(backend):
                 check_once(backend, bundle)
-            finally:
-                backend.close()
         writer.commit(bundle.manifest)
     return bundle

@@ -23,9 +23,12 @@ class Bundle:
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> "Bundle":
         bundle = cls(Path(folder), read_manifest(Path(folder)))
-        for file in bundle.manifest.source_files():
-            bundle.read(file)
+        bundle.check_sources()
         return bundle
+
+    def check_sources(self) -> None:
+        for file in self.manifest.source_files():
+            self.read(file)
 
     def read(self, file: FileRef) -> bytes:
         path = Path(os.path.realpath(self.folder / file.path))

@@ -15,10 +15,6 @@ from ccr_runtime.errors import BackendError
 _UNIT_LENGTH = ["Mul", "ReduceMean", "Add", "Sqrt", "Div"]
 
 
-class UnsupportedGraphError(BackendError):
-    pass
-
-
 @dataclass
 class _View:
     """A tensor after pooling and reshaping that the next layer's weights will absorb."""
@@ -89,10 +85,8 @@ class _Lowering:
                 self.uses.update(node.output)  # an alias of a shared value is shared too
         return self.finish()
 
-    def refusal(self, reason: str) -> UnsupportedGraphError:
-        return UnsupportedGraphError(
-            f"the cuda target cannot build {self.engine}: {reason}; use --target tensorrt"
-        )
+    def refusal(self, reason: str) -> BackendError:
+        return BackendError(f"the cuda target cannot build {self.engine}: {reason}; use --target tensorrt")
 
     def require(self, condition: object, node: NodeProto) -> None:
         if not condition:

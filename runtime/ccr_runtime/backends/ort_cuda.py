@@ -11,15 +11,13 @@ PROVIDER = "CUDAExecutionProvider"
 
 
 def cuda_session(graph: bytes, ordinal: int, stream: int | None = None) -> Any:
-    from ccr_runtime.backends.ort_cpu import onnxruntime
+    from ccr_runtime.backends.ort_cpu import onnxruntime, session_options
 
     if PROVIDER not in onnxruntime.get_available_providers():
         raise BackendError(
             "this onnxruntime has no CUDA provider; uninstall it, then install the 'gpu' or 'v100' extra"
         )
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    options.intra_op_num_threads = 1
+    options = session_options(threads=1)
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     settings = {"device_id": str(ordinal), "arena_extend_strategy": "kSameAsRequested"}
     if stream is not None:
